@@ -1,0 +1,1 @@
+"""Checkpoints: write, verify, find and prune. This package sees named tensors, never an engine."""

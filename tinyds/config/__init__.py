@@ -1,0 +1,1 @@
+"""Settings: the schema, layering, ds_config reconciliation and batch arithmetic. Never imports torch."""

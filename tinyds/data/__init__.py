@@ -1,0 +1,1 @@
+"""The packed format, the order of samples, and the loader."""

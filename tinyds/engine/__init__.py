@@ -1,0 +1,1 @@
+"""Engines run optimizer steps: one process, DDP, FSDP2 or ZeRO, behind one interface."""

@@ -1,0 +1,28 @@
+"""The errors that tinyds reports as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TinydsError(Exception):
+    """A failure whose message names the cause and the way out, such as a full disk."""
+
+    exit_status = 1
+
+
+class UserError(TinydsError):
+    """A mistake in the command, the settings or the input."""
+
+    exit_status = 2
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence (with its leading space) that offers the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""From settings to a `transformers` model, and the fused head and loss."""

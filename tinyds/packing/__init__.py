@@ -1,0 +1,1 @@
+"""Prep: sources to documents to tokens to shards. Never imports torch."""

@@ -1,0 +1,65 @@
+"""The terminal. Whatever is printed here stays text: nothing in it is read as markup or as a control code."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with control codes, and whatever the terminal's encoding lacks, spelt out."""
+    spelt = _CONTROL_CODES.sub(lambda code: f"\\x{ord(code[0]):02x}", text)
+    return spelt.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(printable(text), style=style)
+
+
+def warn(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def show_facts(facts: Iterable[tuple[str, str]]) -> None:
+    """Labelled lines, with the values aligned."""
+    facts = list(facts)
+    width = max(len(label) for label, _ in facts)
+    for label, value in facts:
+        console.print(Text.assemble((f"{printable(label):<{width}}  ", "bold"), printable(value)))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # A log file has no right edge, so its rows are not folded.
+    (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def count(number: float) -> str:
+    """1234567 as 1.23M."""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if number >= size:
+            return f"{number / size:.2f}{suffix}"
+    return f"{number:,.0f}"
+
+
+def size(n_bytes: float) -> str:
+    for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
+        if n_bytes >= unit:
+            return f"{n_bytes / unit:.1f} {suffix}"
+    return f"{n_bytes / 1e3:.1f} kB"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
