@@ -1,1 +1,1 @@
-"""Prep: sources to documents to tokens to shards. Never imports torch."""
+"""Sources to documents to tokens to shards. Start at `job.pack`. Nothing here prints or imports torch."""

@@ -1,0 +1,101 @@
+"""Tokenize a corpus and pack it into blocks for training.
+
+A source is a file, a folder or a glob (text, JSONL, JSON, CSV, TSV, Parquet, Arrow, or token ids; compressed or not),
+or a Hub dataset as OWNER/NAME[:CONFIG][@SPLIT]. With no source, the built-in corpus is packed, with no network.
+"""
+
+import argparse
+import inspect
+import os
+import time
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="*", metavar="SOURCE", help="what to pack (default: the built-in corpus)")
+    add("--out", metavar="DIR", help="the folder to write (default: data/packed)")
+    add(
+        "--tokenizer",
+        metavar="T",
+        help="a Hub name, a folder, a tokenizer.json, a SentencePiece or minbpe .model, or spm:N or bpe:N to train "
+        "one of N ids (default: gpt2, or spm:4096 for the built-in corpus)",
+    )
+    add("--block-size", type=int, metavar="N", help="tokens in a block (default: 1024)")
+    add(
+        "--validation",
+        metavar="SOURCE|FRACTION",
+        help="a source, a share of the training text, or 0 for none (default: the source's own split, or else 3%%, "
+        "and less of a large corpus)",
+    )
+    add("--test", metavar="SOURCE|FRACTION", help="likewise (default: the source's own split, or else none)")
+    add("--text-column", metavar="C", help="the column that holds the text (default: found by name or type)")
+    add(
+        "--separator",
+        metavar="S",
+        help="what divides a text file into documents: line, blank-line or any string (default: <|endoftext|> lines)",
+    )
+    add("--encoding", metavar="E", help="the encoding of files with no byte-order mark (default: UTF-8)")
+    add("--limit", type=int, metavar="N", help="read only the first N documents of the training sources")
+    add("--skip-bad-records", action="store_true", help="skip and count broken records, instead of stopping at one")
+    add("--workers", type=int, metavar="N", help="threads that encode; the output is the same (default: every core)")
+    add("--recipe", metavar="FILE", help="a YAML file of these settings, or tinystories, fineweb-edu or pile")
+    add("--overwrite", action="store_true", help="replace packed data in --out, once the new data is whole")
+
+
+def run(args: argparse.Namespace) -> None:
+    names = inspect.signature(prep).parameters.keys() - {"sources"}
+    prep(*args.sources, **{name: getattr(args, name) for name in names})
+
+
+def prep(
+    *sources: StrPath,
+    out: StrPath | None = None,
+    tokenizer: StrPath | None = None,
+    block_size: int | None = None,
+    validation: StrPath | float | None = None,
+    test: StrPath | float | None = None,
+    text_column: str | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    skip_bad_records: bool = False,
+    workers: int | None = None,
+    recipe: StrPath | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Pack `sources` as `tinyds prep` does, and return the packed folder.
+
+    Each argument is the flag of that name. One left as None takes the recipe's value, or else the flag's default.
+    Raises UserError for a mistake in the arguments or the input.
+    """
+    from tinyds.packing.job import pack
+    from tinyds.packing.settings import resolve_settings
+    from tinyds.report.packing import packing_progress, show_summary
+
+    flags = {
+        "sources": sources or None,
+        "out": out,
+        "tokenizer": tokenizer,
+        "block_size": block_size,
+        "validation": validation,
+        "test": test,
+        "text_column": text_column,
+        "separator": separator,
+        "encoding": encoding,
+        "limit": limit,
+        "skip_bad_records": skip_bad_records or None,
+        "workers": workers,
+        "overwrite": overwrite or None,
+    }
+    settings, started = resolve_settings(flags, recipe), time.monotonic()
+    with packing_progress() as progress:
+        packed = pack(settings, progress)
+    if packed.already_done:
+        headline = f"{packed.folder} is up to date: the input and settings are unchanged."
+    else:
+        headline = f"Packed {packed.folder} in {time.monotonic() - started:.1f} s."
+    show_summary(headline, packed.manifest, settings.tokenizer_name, packed.skipped)
+    return packed.folder

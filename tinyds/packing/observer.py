@@ -1,0 +1,14 @@
+"""How a job tells its caller what it is doing."""
+
+from typing import Protocol
+
+
+class Observer(Protocol):
+    def stage(self, label: str, total_bytes: int | None = None) -> None:
+        """A new stage begins. It will read `total_bytes` of input, where that is known."""
+
+    def advance(self, n_bytes: int) -> None:
+        """That much more input has been read."""
+
+    def note(self, text: str) -> None:
+        """Something the user should know. A job may read its input twice, and so repeat a note."""

@@ -1,0 +1,123 @@
+"""What to pack, and how: a recipe, with the flags laid over it."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator, model_validator
+
+from tinyds.config.reading import read_mapping
+from tinyds.errors import UserError, did_you_mean
+from tinyds.files import bundled
+
+HELD_OUT = ("validation", "test")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    sources: list[str] = []
+    out: Path = Path("data/packed")
+    tokenizer: str | None = None
+    block_size: PositiveInt = 1024
+    validation: float | str | None = None  # a fraction, a source, or None for the default
+    test: float | str | None = None
+    text_column: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    limit: PositiveInt | None = None
+    skip_bad_records: bool = False
+    workers: PositiveInt | None = None
+    overwrite: bool = False
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> list[Any]:
+        return [_path_as_text(source) for source in (value if isinstance(value, list | tuple) else [value])]
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _name_or_path(cls, value: Any) -> Any:
+        return _path_as_text(value)
+
+    @field_validator(*HELD_OUT, mode="before")
+    @classmethod
+    def _fraction_or_source(cls, value: Any) -> Any:
+        try:
+            fraction = float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else float(value)
+        except (TypeError, ValueError):
+            return _path_as_text(value)
+        if not 0 <= fraction < 1:
+            raise ValueError("a fraction is at least 0 and below 1, such as 0.05")
+        return fraction
+
+    @field_validator("separator")
+    @classmethod
+    def _not_empty(cls, value: str | None) -> str | None:
+        if value == "":
+            raise ValueError("give `line`, `blank-line`, or the text that stands between documents")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_codec(cls, value: str | None) -> str | None:
+        try:
+            "a".encode("utf-8" if value is None else value)
+        except LookupError:
+            raise ValueError("no such text encoding. Common ones are utf-8, cp1252, latin-1 and shift_jis") from None
+        return value
+
+    @model_validator(mode="after")
+    def _something_left_to_train_on(self) -> "Settings":
+        if sum(share for share in (self.validation, self.test) if isinstance(share, float)) >= 1:
+            raise UserError("--validation and --test together leave nothing to train on. Lower them.")
+        return self
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or ("gpt2" if self.sources else "spm:4096")
+
+
+def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | None) -> Settings:
+    """The recipe's settings, overridden by each flag that is not None."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    try:
+        return Settings(**{**(_read_recipe(os.fspath(recipe)) if recipe else {}), **given})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        where = f"--{key.replace('_', '-')}" if key in given else f"{recipe}: {key}"
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise UserError(f"{where} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
+
+
+def _read_recipe(name: str) -> dict[str, Any]:
+    shipped = {path.stem: path for path in sorted(bundled("data_prep").glob("*.yaml"))}
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name not in shipped:
+            raise UserError(f"no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}.")
+        path = shipped[name]
+    fields = {str(key).replace("-", "_"): value for key, value in read_mapping(path).items() if value is not None}
+    for key in fields:
+        if key not in Settings.model_fields:
+            hint = did_you_mean(key, Settings.model_fields) or f" The keys are: {', '.join(Settings.model_fields)}."
+            raise UserError(f"{path}: unknown key {key}.{hint}")
+    for key in fields.keys() & {"sources", "tokenizer", *HELD_OUT}:
+        fields[key] = _beside(path.parent, fields[key])
+    return fields
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    """A recipe's relative paths start from its own folder, when they match something there."""
+    if isinstance(value, list):
+        return [_beside(folder, item) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    matches = glob.iglob(value, root_dir=folder, recursive=True)  # noqa: PTH207 - Path.glob refuses absolute patterns
+    return str(folder / value) if (folder / value).exists() or any(matches) else value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

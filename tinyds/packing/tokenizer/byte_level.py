@@ -1,0 +1,53 @@
+"""Byte-level BPE pipelines, and minbpe's .model files, which are one of them."""
+
+import re
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+MINBPE_HEADER = "minbpe v1"
+_MAX_ID = 1 << 22
+_MAX_TOKEN_BYTES = 1 << 16  # each merge can double a token, so a short file could otherwise fill memory
+
+
+def byte_level(model: Any, pattern: str | None = None) -> Tokenizer:
+    """`model` over bytes, on words split by `pattern`: GPT-2's if it is None, and not at all if it is empty."""
+    tokenizer = Tokenizer(model)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)
+    tokenizer.pre_tokenizer = (
+        pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes]) if pattern else to_bytes
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def read_minbpe(text: str) -> Tokenizer:
+    """The file holds a header, a pattern, a count, that many special tokens, and then a merge on each line."""
+    _, pattern, count, *lines = (line.strip() for line in text.split("\n"))
+    special = {name: int(index) for name, index in (line.rsplit(maxsplit=1) for line in lines[: int(count)])}
+    tokens, merges = _byte_characters(), []
+    for line in filter(None, lines[int(count) :]):
+        left, right = (tokens[int(index)] for index in line.split())
+        if len(left + right) > _MAX_TOKEN_BYTES:
+            raise ValueError(f"token {len(tokens)} is over {_MAX_TOKEN_BYTES:,} bytes long")
+        merges.append((left, right))
+        tokens.append(left + right)
+    if not all(len(tokens) <= index < _MAX_ID for index in special.values()):
+        raise ValueError(f"the ids of special tokens must lie between {len(tokens):,} and {_MAX_ID:,}")
+    # Special ids may leave gaps, which tokenizer.json cannot have.
+    by_id = {index: name for name, index in special.items()}
+    tokens += [by_id.get(index, f"<|unused {index}|>") for index in range(len(tokens), max(by_id, default=0) + 1)]
+    if len(set(tokens)) < len(tokens):
+        raise ValueError("two ids spell the same bytes")
+    # Oniguruma reads {1,3}+ as a repeat of the repeat, where Python's regex reads it as possessive.
+    pattern = re.sub(r"(\{\d+,\d*\})\+", r"\1", pattern)
+    tokenizer = byte_level(models.BPE({token: index for index, token in enumerate(tokens)}, merges), pattern)
+    tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in special])
+    return tokenizer
+
+
+def _byte_characters() -> list[str]:
+    """ByteLevel's character for each byte: itself where that is printable, else the next one past U+00FF."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]

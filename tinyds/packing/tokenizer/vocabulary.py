@@ -1,0 +1,155 @@
+"""A tokenizer made ready for packing, and saved so that AutoTokenizer encodes as prep does."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors
+
+from tinyds.files import flush_to_disk, write_json, write_text
+
+Encode = Callable[[list[str]], list[np.ndarray]]
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_EOS = (
+    END_OF_TEXT,
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "<EOS>",
+    "[EOS]",
+    "<|eos|>",
+    "<｜end▁of▁sentence｜>",
+    "[SEP]",
+)
+_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class Vocabulary:
+    """Takes over `tokenizer`. `config` is its tokenizer_config.json, if it has one.
+
+    If it was converted from a SentencePiece model, `sentencepiece` is the original, and does the encoding.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, config: dict[str, Any], note: Callable[[str], None], sentencepiece: Any = None
+    ) -> None:
+        self.tokenizer, self.sentencepiece = tokenizer, sentencepiece
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if isinstance(tokenizer.model, models.BPE):
+            tokenizer.model.dropout = None
+
+        self._roles = _named_tokens(tokenizer, config)
+        if "eos_token" not in self._roles:
+            usual = next((name for name in _USUAL_EOS if tokenizer.token_to_id(name) is not None), None)
+            self._roles["eos_token"] = usual or END_OF_TEXT
+        self.eos_token = self._roles["eos_token"]
+        appended = tokenizer.token_to_id(self.eos_token) is None
+        tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in self._roles.values()])
+        self.eos_id: int = tokenizer.token_to_id(self.eos_token)
+        if appended:
+            note(f"the tokenizer has no EOS, so {self.eos_token} is appended as id {self.eos_id}.")
+
+        self.bos_id = _added_bos(tokenizer)
+        if self.bos_id is not None:
+            self._roles["bos_token"] = tokenizer.id_to_token(self.bos_id)
+        _add_only(tokenizer, self.bos_id)
+        _keep_special_text_ordinary(tokenizer)
+
+        self._chat_template = config.get("chat_template")
+        self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.dtype: Literal["uint16", "uint32"] = "uint16" if self.size <= 1 << 16 else "uint32"
+        self.opening = np.array([] if self.bos_id is None else [self.bos_id], np.uint32)
+        self.closing = np.array([self.eos_id], np.uint32)
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """The reference ids of each text, with no BOS or EOS."""
+        if self.sentencepiece is None:
+            return self.encode_as_saved(texts)
+        threads = int(os.environ.get("RAYON_NUM_THREADS") or -1)
+        return [np.array(ids, np.uint32) for ids in self.sentencepiece.encode(texts, num_threads=threads)]
+
+    def encode_as_saved(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.eos_id} {self.tokenizer.to_str()}".encode()).hexdigest()
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes of text each id stands for. Decoding ids one by one would miscount partial characters."""
+        byte_level = "ByteLevel" in str(self.tokenizer.decoder) + str(self.tokenizer.pre_tokenizer)
+        model = self.tokenizer.model
+        continuation = model.continuing_subword_prefix if isinstance(model, models.WordPiece) else None
+        lengths = np.zeros(self.size, np.int64)
+        for token, index in self.tokenizer.get_vocab(with_added_tokens=False).items():
+            if byte_level:
+                lengths[index] = len(token)
+            elif continuation:
+                lengths[index] = len(f" {token}".removeprefix(f" {continuation}").encode())
+            else:
+                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+        for index, added in self.tokenizer.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        write_text(folder / "tokenizer.json", self.tokenizer.to_str())
+        config = {
+            # A model's own tokenizer class would rebuild the pipeline in its own way; this one loads it as it is.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "split_special_tokens": True,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            **self._roles,
+            **({"chat_template": self._chat_template} if self._chat_template else {}),
+        }
+        write_json(folder / "tokenizer_config.json", config)
+        if self.sentencepiece:
+            (folder / "tokenizer.model").write_bytes(self.sentencepiece.serialized_model_proto())
+            flush_to_disk(folder / "tokenizer.model")
+
+
+def _named_tokens(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, str]:
+    """The config's special tokens that the vocabulary has. Older configs give each as an object."""
+    values = {role: config.get(role) for role in _TOKEN_ROLES}
+    names = {role: value.get("content") if isinstance(value, dict) else value for role, value in values.items()}
+    return {role: name for role, name in names.items() if name and tokenizer.token_to_id(name) is not None}
+
+
+def _added_bos(tokenizer: Tokenizer) -> int | None:
+    encoding = tokenizer.encode("a")
+    added = encoding.special_tokens_mask
+    return encoding.ids[0] if added[:1] == [1] and 0 in added else None
+
+
+def _add_only(tokenizer: Tokenizer, bos_id: int | None) -> None:
+    """Have the tokenizer add this BOS and nothing else: a prompt that ended in EOS would start a new document."""
+    start = [] if bos_id is None else [(tokenizer.id_to_token(bos_id), bos_id)]
+    if tokenizer.num_special_tokens_to_add(is_pair=False) != len(start):
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[*(name for name, _ in start), "$A"], special_tokens=start
+        )
+
+
+def _keep_special_text_ordinary(tokenizer: Tokenizer) -> None:
+    tokenizer.encode_special_tokens = True
+    # That stops the search for added tokens, but a Unigram model still finds "</s>" among its own pieces.
+    special = {index: token.content for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    found = [
+        text for index, text in sorted(special.items()) if index in tokenizer.encode(text, add_special_tokens=False).ids
+    ]
+    if found:
+        pattern = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in found)
+        breaker = pre_tokenizers.Split(Regex(pattern), "merged_with_previous")
+        before = tokenizer.pre_tokenizer
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([before, breaker]) if before else breaker

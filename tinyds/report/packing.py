@@ -1,0 +1,80 @@
+"""Prep on the terminal: a progress bar, or plain lines in a log, and then a summary."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
+from tinyds.data.manifest import Manifest
+from tinyds.report.console import console, duration, say, show_facts, show_table, size
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class PackingProgress:
+    """The observer that a packing job reports to."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("", visible=False)
+        self._notes: set[str] = set()
+        self._last_line = time.monotonic()
+
+    def stage(self, label: str, total_bytes: int | None = None) -> None:
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(label, total=total_bytes)
+        if self._bar.disable:
+            say(f"{label} {size(total_bytes)}" if total_bytes else label)
+
+    def advance(self, n_bytes: int) -> None:
+        self._bar.advance(self._task, n_bytes)
+        if self._bar.disable and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            (task,) = self._bar.tasks
+            share = f" ({task.percentage:.0f}%)" if task.total else ""
+            left = f", {duration(task.time_remaining)} left" if task.time_remaining else ""
+            say(f"{task.description}: {size(task.completed)} read{share}{left}")
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            say(f"note: {text}")
+
+
+@contextmanager
+def packing_progress() -> Iterator[PackingProgress]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TransferSpeedColumn(),
+        TimeRemainingColumn(),
+    )
+    bar = Progress(*columns, console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
+    if bar.disable:  # stopping a disabled bar would print an empty line
+        yield PackingProgress(bar)
+    else:
+        with bar:
+            yield PackingProgress(bar)
+
+
+def show_summary(headline: str, manifest: Manifest, tokenizer: str, skipped: dict[str, int]) -> None:
+    say(headline, style="bold")
+    rows = (
+        (
+            name,
+            f"{split.documents:,}",
+            f"{split.tokens:,}",
+            f"{split.tokens // manifest.block_size:,}",
+            size(split.bytes),
+            f"{split.bytes / split.tokens:.2f}",
+        )
+        for name, split in manifest.splits.items()
+    )
+    show_table(("split", "documents", "tokens", f"blocks of {manifest.block_size}", "text", "bytes per token"), rows)
+    show_facts(
+        [
+            ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
+            ("skipped", ", ".join(f"{n:,} {kind}{'s' * (n != 1)}" for kind, n in skipped.items()) or "nothing"),
+        ]
+    )
