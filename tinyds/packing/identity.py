@@ -40,7 +40,7 @@ def _version(item: Input, by_content: bool) -> list[Any]:
     if not by_content:
         return [path.name, item.size, path.stat().st_mtime_ns, path.stat().st_ctime_ns]
     with path.open("rb") as file:
-        return [path.name, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]  # type: ignore[arg-type]
+        return [path.name, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]
 
 
 def _digest(value: Any) -> str:

@@ -77,7 +77,7 @@ def _encode(
         return Checkpoint(job=job, try_fast=try_fast, splits=splits)
 
     def finish(checkpoint: Checkpoint) -> dict[str, Split]:
-        stream = segments(corpus.pieces(), vocabulary.encode, observer)
+        stream = segments(corpus.pieces(), vocabulary, observer)
         encoder = Encoder(vocabulary, observer.note, checkpoint.try_fast)
         write_shards(stream, encoder, vocabulary, settings.block_size, folder, checkpoint)
         return {name: split for name, split in checkpoint.splits.items() if split.tokens}

@@ -14,9 +14,12 @@ import numpy as np
 
 from tinyds.packing.observer import Observer
 from tinyds.packing.pieces import Piece
-from tinyds.packing.tokenizer.vocabulary import Encode
+from tinyds.packing.tokenizer.vocabulary import Vocabulary
 
 SEGMENT_CHARACTERS = 1 << 17  # `tokenizers` needs a few hundred bytes for each character in flight
+# Unigram models break ties between equal scores by rounding, which depends on all the text before. So where
+# sentencepiece encodes, and needs less memory, even a novel is left whole.
+SENTENCEPIECE_CHARACTERS = 1 << 21
 _CONTEXT = 200
 _TRIES = 32
 _WORD_ENDS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=[^\W\d_])\W"))
@@ -32,15 +35,16 @@ class Segment(NamedTuple):
     repeated_ids: int = 0
 
 
-def segments(pieces: Iterable[tuple[str, Piece]], encode: Encode, observer: Observer) -> Iterator[Segment]:
+def segments(pieces: Iterable[tuple[str, Piece]], vocabulary: Vocabulary, observer: Observer) -> Iterator[Segment]:
+    length = SENTENCEPIECE_CHARACTERS if vocabulary.sentencepiece else SEGMENT_CHARACTERS
     text, first, repeated = "", True, (0, 0)
     for split, piece in pieces:
         if not isinstance(piece.content, str):
             yield Segment(split, piece.content, first, piece.last, piece.packed)
             continue
         text, start = text + piece.content, 0
-        while len(text) - start > SEGMENT_CHARACTERS + _CONTEXT:
-            cut, context, n_ids = _find_seam(text, start + SEGMENT_CHARACTERS, encode, observer)
+        while len(text) - start > length + _CONTEXT:
+            cut, context, n_ids = _find_seam(text, start + length, vocabulary, observer)
             yield Segment(split, text[start:cut], first, False, False, *repeated)
             start, first, repeated = cut - len(context), False, (len(context.encode()), n_ids)
         text = text[start:]
@@ -49,7 +53,7 @@ def segments(pieces: Iterable[tuple[str, Piece]], encode: Encode, observer: Obse
             text, first, repeated = "", True, (0, 0)
 
 
-def _find_seam(text: str, limit: int, encode: Encode, observer: Observer) -> tuple[int, str, int]:
+def _find_seam(text: str, limit: int, vocabulary: Vocabulary, observer: Observer) -> tuple[int, str, int]:
     """A cut shortly before `limit`, the text to repeat after it, and the number of that text's ids."""
 
     def candidates() -> Iterator[int]:
@@ -65,7 +69,7 @@ def _find_seam(text: str, limit: int, encode: Encode, observer: Observer) -> tup
 
     for cut in candidates():
         context = text[cut - _CONTEXT : cut]
-        alone, continued = encode([context, text[cut - _CONTEXT : cut + _CONTEXT]])
+        alone, continued = vocabulary.encode([context, text[cut - _CONTEXT : cut + _CONTEXT]])
         if np.array_equal(alone, continued[: len(alone)]):
             return cut, context, len(alone)
     return limit, "", 0

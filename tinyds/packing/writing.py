@@ -33,7 +33,7 @@ def write_shards(
     }
     # Batches depend on the input alone, so passing over those already written restores every reader's state.
     for batch, encoded in _encoded(itertools.islice(_batches(segments), checkpoint.batches, None), encoder):
-        streams = defaultdict(list)
+        streams: dict[str, list[np.ndarray]] = defaultdict(list)
         for segment in batch:
             streams[segment.split] += _frame(segment, encoded, vocabulary, checkpoint.splits[segment.split])
         finished = [writers[name].write(np.concatenate(arrays)) for name, arrays in streams.items()]

@@ -68,8 +68,8 @@ def read_records(
         yield from read_id_rows(name, source, unit, records, column, reading)
         return
     for number, fields in records:
-        key = column if column in fields else next((k for k in fields if plain_name(k) == plain_name(column)), None)
-        if key is None:
+        key = column if column in fields else next((k for k in fields if plain_name(k) == plain_name(column)), column)
+        if key not in fields:
             problem = f'no "{column}" field (found: {_listed(fields)})'
             reading.bad_record(f"{name}, {unit} {number:,}", problem, "Add it, name another with --text-column")
         elif not isinstance(text := fields[key], str | None):

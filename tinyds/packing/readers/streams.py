@@ -20,7 +20,7 @@ from tinyds.packing.pieces import MAX_RECORD_CHARACTERS, TOO_LARGE, Reading
 CHUNK_BYTES = 1 << 20
 
 # A lone surrogate stands for undecodable bytes until the record that holds them is known, and can be skipped.
-codecs.register_error("tinyds.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("tinyds.mark", lambda error: ("\udcff", error.end))
 
 
 def _open_zstd(file: BinaryIO) -> Any:

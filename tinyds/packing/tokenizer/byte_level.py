@@ -23,10 +23,10 @@ def byte_level(model: Any, pattern: str | None = None) -> Tokenizer:
 
 def read_minbpe(text: str) -> Tokenizer:
     """The file holds a header, a pattern, a count, that many special tokens, and then a merge on each line."""
-    _, pattern, count, *lines = (line.strip() for line in text.split("\n"))
+    _, pattern, count, *lines = re.split(r"\r?\n", text)
     special = {name: int(index) for name, index in (line.rsplit(maxsplit=1) for line in lines[: int(count)])}
     tokens, merges = _byte_characters(), []
-    for line in filter(None, lines[int(count) :]):
+    for line in filter(str.strip, lines[int(count) :]):
         left, right = (tokens[int(index)] for index in line.split())
         if len(left + right) > _MAX_TOKEN_BYTES:
             raise ValueError(f"token {len(tokens)} is over {_MAX_TOKEN_BYTES:,} bytes long")

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,8 @@ from tinyds.packing.tokenizer.vocabulary import Vocabulary
 
 _ALIASES = {"gpt2": "openai-community/gpt2"}
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
 _FORMS = "Give a Hub name, a folder, a tokenizer.json, a SentencePiece or minbpe .model, spm:N or bpe:N."
-
-Find = Callable[[str], Path | None]
 
 
 def load_vocabulary(name: str, note: Callable[[str], None]) -> Vocabulary:
@@ -25,24 +23,25 @@ def load_vocabulary(name: str, note: Callable[[str], None]) -> Vocabulary:
     try:
         if path.is_file():
             # A tokenizer.json is described by the config beside it, which names its EOS.
-            config = _config(partial(_in_folder, path.parent)) if path.name == "tokenizer.json" else {}
+            config = _config(path.parent) if path.name == "tokenizer.json" else {}
             return _from_file(path, config, note)
         if path.is_dir():
-            return _from_files(name, partial(_in_folder, path), note)
+            return _from_folder(name, path, note)
         if path.suffix in (".json", ".model") or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise UserError(f"no tokenizer at {name}. {_FORMS}")
-        return _from_files(name, partial(_on_hub, _ALIASES.get(name, name)), note)
+        return _from_folder(name, _from_hub(_ALIASES.get(name, name)), note)
     except UserError:
         raise
     except Exception as error:  # `tokenizers` raises nothing more specific
         raise UserError(f"cannot read the tokenizer {name} ({first_line(error)}). {_FORMS}") from error
 
 
-def _from_files(name: str, find: Find, note: Callable[[str], None]) -> Vocabulary:
-    if main := next(filter(None, map(find, _MAIN_FILES)), None):
-        return _from_file(main, _config(find), note)
-    if (vocab := find("vocab.json")) and (merges := find("merges.txt")):
-        return Vocabulary(byte_level(models.BPE.from_file(str(vocab), str(merges))), _config(find), note)
+def _from_folder(name: str, folder: Path, note: Callable[[str], None]) -> Vocabulary:
+    for main in _MAIN_FILES:
+        if (folder / main).is_file():
+            return _from_file(folder / main, _config(folder), note)
+    if (vocab := folder / "vocab.json").is_file() and (merges := folder / "merges.txt").is_file():
+        return Vocabulary(byte_level(models.BPE.from_file(str(vocab), str(merges))), _config(folder), note)
     raise UserError(f"{name} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt. {_FORMS}")
 
 
@@ -69,37 +68,29 @@ def _from_sentencepiece(model: bytes, config: dict[str, Any], note: Callable[[st
     return Vocabulary(tokenizer, {**names, **config}, note, original)
 
 
-def _config(find: Find) -> dict[str, Any]:
-    def read(name: str) -> dict[str, Any]:
-        path = find(name)
-        return json.loads(_text(path.read_bytes())) if path else {}
-
-    config = read("tokenizer_config.json")
-    return config if config.get("eos_token") else {**config, **read("special_tokens_map.json")}
+def _config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for name in _CONFIG_FILES:
+        if (folder / name).is_file():
+            config |= {key: value for key, value in json.loads(_text((folder / name).read_bytes())).items() if value}
+    return config
 
 
 def _text(content: bytes) -> str:
     return content.decode(sniff_encoding(content[:4096]))
 
 
-def _in_folder(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).is_file() else None
-
-
-def _on_hub(repository: str, name: str) -> Path | None:
-    """The cache is asked first, so that a second prep needs no network and gets the same tokenizer."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def _from_hub(repository: str) -> Path:
+    """A folder of the tokenizer's files. The cache is asked first, so that a second prep needs no network."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
-        if (cached := try_to_load_from_cache(repository, name)) is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repository, name))
-    except errors.RemoteEntryNotFoundError:
-        return None
+        cached = try_to_load_from_cache(repository, "tokenizer.json")
+        if isinstance(cached, str) and Path(cached).with_name("tokenizer_config.json").exists():
+            return Path(cached).parent
+        wanted = [*_MAIN_FILES, *_CONFIG_FILES, "vocab.json", "merges.txt"]
+        return Path(snapshot_download(repository, allow_patterns=wanted))
     except Exception as error:  # the HTTP client's errors come through as they are
-        # Offline, a cache that has the tokenizer itself is taken to have all that goes with it.
-        if name not in _MAIN_FILES and isinstance(try_to_load_from_cache(repository, "tokenizer_config.json"), str):
-            return None
         raise UserError(
             f"{repository} is not a file or folder here, and cannot be fetched from the Hub ({first_line(error)}). "
             "Check the name and the network, or train a tokenizer offline with --tokenizer spm:8192."

@@ -52,18 +52,19 @@ class Vocabulary:
         self.eos_token = self._roles["eos_token"]
         appended = tokenizer.token_to_id(self.eos_token) is None
         tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in self._roles.values()])
-        self.eos_id: int = tokenizer.token_to_id(self.eos_token)
+        ids = tokenizer.get_vocab()
+        self.eos_id = ids[self.eos_token]
         if appended:
             note(f"the tokenizer has no EOS, so {self.eos_token} is appended as id {self.eos_id}.")
 
         self.bos_id = _added_bos(tokenizer)
         if self.bos_id is not None:
-            self._roles["bos_token"] = tokenizer.id_to_token(self.bos_id)
+            self._roles["bos_token"] = str(tokenizer.id_to_token(self.bos_id))
         _add_only(tokenizer, self.bos_id)
         _keep_special_text_ordinary(tokenizer)
 
         self._chat_template = config.get("chat_template")
-        self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.size: int = max(ids.values()) + 1
         self.dtype: Literal["uint16", "uint32"] = "uint16" if self.size <= 1 << 16 else "uint32"
         self.opening = np.array([] if self.bos_id is None else [self.bos_id], np.uint32)
         self.closing = np.array([self.eos_id], np.uint32)
