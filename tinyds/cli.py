@@ -1,21 +1,98 @@
-"""Arguments in, exit status out."""
+"""Arguments in, exit status out. Commands import their libraries only when they run, so help is instant."""
 
 import argparse
+import errno
 import importlib
+import os
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
-from tinyds.errors import TinydsError
+from tinyds.errors import TinydsError, UserError, did_you_mean
+from tinyds.launcher import Launch, failure
+
+COMMANDS = {
+    "prep": "pack text into token blocks",
+    "plan": "show what a run would do and need, without starting it",
+    "train": "train a model, or resume a run",
+    "eval": "measure loss, perplexity and bits per byte",
+    "generate": "continue a prompt",
+    "export": "write a model as a plain transformers folder",
+    "inspect": "describe packed data, a checkpoint or runs",
+}
+_USAGE = "\n".join(
+    [
+        "usage: tinyds COMMAND ...\n\nA DeepSpeed and FSDP trainer for small and mid-sized language models.\n",
+        *(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()),
+        "\n`tinyds COMMAND --help` describes each.",
+    ]
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        unknown = message.partition("unrecognized arguments: ")[2].split()[:1]
+        hint = did_you_mean(unknown[0], flags) if unknown else ""
+        raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    command = importlib.import_module(f"tinyds.commands.{arguments[0]}")
-    parser = argparse.ArgumentParser(prog=f"tinyds {arguments[0]}", description=command.__doc__)
-    command.add_arguments(parser)
+    # The deepspeed launcher puts this before everything, the command included. The environment says the same.
+    words = [
+        word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
+    ]
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank prints a C++ stack when another one dies
     try:
-        command.run(parser.parse_intermixed_args(arguments[1:]))
+        _run(words)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 1)
     except TinydsError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
+        return _fail(f"error: {error}", error.exit_status)
+    except Exception as error:
+        return _fail(_explained(error), 1)
     return 0
+
+
+def _run(words: list[str]) -> None:
+    if not words or words[0] in ("-h", "--help"):
+        print(_USAGE)
+    elif words[0] == "--version":
+        from importlib.metadata import version
+
+        print(f"tinyds {version('tinyds')}")
+    elif words[0] not in COMMANDS:
+        raise UserError(f"there is no command {words[0]}.{did_you_mean(words[0], COMMANDS)} See `tinyds --help`.")
+    else:
+        command = importlib.import_module(f"tinyds.commands.{words[0]}")
+        parser = _Parser(
+            f"tinyds {words[0]}",
+            description=command.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or a later flag could break somebody's abbreviation
+        )
+        command.add_arguments(parser)
+        command.run(parser.parse_intermixed_args(words[1:]))
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"error: the disk is full ({error}). What was saved is intact. Free some space, and run this again."
+    launch = Launch.from_environment()
+    if launch.size == 1:
+        return traceback.format_exc()
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("by peer", "Broken pipe")):
+        return f"error: rank {launch.rank} lost contact with another rank, which died. Run the same command to resume."
+    return f"rank {launch.rank} failed:\n{traceback.format_exc()}"
+
+
+def _fail(message: str, status: int) -> int:
+    from tinyds.report.console import printable
+
+    if failure.is_ours_to_report():
+        print(printable(message), file=sys.stderr, flush=True)
+    if failure.store is not None:  # an orderly exit would wait for threads that are waiting for other ranks
+        sys.stdout.flush()
+        os._exit(status)
+    return status

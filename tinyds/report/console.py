@@ -1,5 +1,6 @@
 """The terminal. Whatever is printed here stays text: nothing in it is read as markup or as a control code."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+from tinyds.launcher import Launch
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A closed pipe is no reason to lose a run; rich would exit."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+# Of several ranks, only the first speaks.
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=Launch.from_environment().rank > 0)
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -23,7 +35,8 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+    if not console.quiet:
+        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def show_facts(facts: Iterable[tuple[str, str]]) -> None:

@@ -1,0 +1,29 @@
+"""trainer_state.json: everything but tensors that a run needs in order to go on."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+FORMAT_VERSION = 1
+
+
+class Progress(BaseModel):
+    step: int = 0  # also the loader's whole state
+    train_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    save_wait_seconds: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    unlogged_losses: list[float] = []
+    loss: float | None = None  # as last logged
+    eval_losses: dict[int, float] = {}  # of the steps that were both evaluated and saved
+
+
+class TrainerState(BaseModel):
+    format_version: int = FORMAT_VERSION
+    progress: Progress
+    optimizer_updates: int
+    loss_scale: dict[str, float] | None
+    settings: dict[str, Any]  # as resolved, by `section.key`
+    model: dict[str, Any]
+    data: list[tuple[str, float]]  # each source's fingerprint and share

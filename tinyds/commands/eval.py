@@ -1,0 +1,47 @@
+"""Measure a model's loss, perplexity and bits per byte on a packed split. Under torchrun, the ranks share the work."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tinyds.commands import options
+from tinyds.errors import UserError
+from tinyds.report import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("--data", metavar="DIR", help="packed data (default: the run's own, or data/packed)")
+    parser.add_argument("--split", default="validation", choices=["train", "validation", "test"])
+    parser.add_argument("--seq-len", type=int, metavar="N", help="default: the run's own, or the block size")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def run(args: argparse.Namespace) -> None:
+    results = evaluate(args.model, data=args.data, split=args.split, seq_len=args.seq_len)
+    if args.json:
+        options.print_json(results)
+        return
+    console.show_facts(
+        [
+            ("model", results["model"]),
+            ("data", f"{results['tokens']:,} {args.split} tokens, in sequences of {results['seq_len']:,}"),
+            ("loss", f"{results['loss']:.4f}"),
+            ("perplexity", f"{results['perplexity']:,.2f}"),
+            ("bits per byte", f"{results['bits_per_byte']:.4f}"),
+        ]
+    )
+
+
+def evaluate(
+    model: str | Path, *, data: str | Path | None = None, split: str = "validation", seq_len: int | None = None
+) -> dict[str, Any]:
+    """`loss`, `perplexity`, `bits_per_byte` and `tokens`, in fp32, over every token of the split but its first."""
+    if seq_len is not None and seq_len < 1:
+        raise UserError(f"--seq-len must be at least 1, not {seq_len}.")
+    from tinyds.distributed import joined
+
+    with options.quiet_libraries(), joined() as world:
+        from tinyds.run.scoring import score_model
+
+        return score_model(model, data, split, seq_len, world)

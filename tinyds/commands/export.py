@@ -1,0 +1,30 @@
+"""Write a model as a plain transformers folder, with its tokenizer, generation config and a model card."""
+
+import argparse
+from pathlib import Path
+
+from tinyds.commands import options
+from tinyds.report import console
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--dtype", default="fp32", choices=[*_DTYPES, *_DTYPES.values()], help="default: fp32")
+    parser.add_argument("--pth", action="store_true", help="also write the state dict as model.pth")
+    parser.add_argument("--push", metavar="REPO", help="upload the folder to this Hub repository")
+    parser.add_argument("--public", action="store_true", help="if --push creates the repository, make it public")
+
+
+def run(args: argparse.Namespace) -> None:
+    with options.quiet_libraries():
+        from tinyds.ship import export, hub
+
+        repository = args.push and hub.writable_repository(args.push)
+        out = args.out.expanduser()
+        export.export(args.model, out, _DTYPES.get(args.dtype, args.dtype), args.pth)
+        console.say(f"Exported to {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
+        if repository:
+            export.push(out, repository, not args.public, args.model)

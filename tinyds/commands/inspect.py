@@ -1,0 +1,27 @@
+"""Describe packed data, a checkpoint or a run, and verify its checksums. Several runs make one table."""
+
+import argparse
+from pathlib import Path
+
+from tinyds.commands import options
+from tinyds.errors import TinydsError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="packed data, a checkpoint or a run")
+    parser.add_argument("--blocks", type=int, default=1, metavar="N", help="training blocks to decode (default: 1)")
+    parser.add_argument("--json", action="store_true", help="print one JSON document: a list, for several paths")
+
+
+def run(args: argparse.Namespace) -> None:
+    from tinyds.report.inspection import show
+    from tinyds.run.inspection import describe
+
+    found = [describe(path.expanduser(), args.blocks) for path in args.paths]
+    if args.json:
+        options.print_json(found if len(found) > 1 else found[0])
+    else:
+        show(found)
+    # A run survives a damaged checkpoint, and its listing says which. Anything else is sound or it is not.
+    if problems := [problem for each in found for problem in each.get("damage", ())]:
+        raise TinydsError(f"{problems[0]}. Copy it again, or make it anew.")

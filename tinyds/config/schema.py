@@ -1,0 +1,213 @@
+"""Every setting, with its default and meaning. `tinyds train --help` and docs/configuration.md come from here."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _share_or_count(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("it should be a whole number of steps, or a share of the run below 1")
+    return value if 0 < value < 1 else int(value)
+
+
+_Number = BeforeValidator(_not_a_bool)
+Count = Annotated[int, _Number, Field(ge=1)]
+Whole = Annotated[int, _Number, Field(ge=0)]
+Positive = Annotated[float, _Number, Field(gt=0)]
+NonNegative = Annotated[float, _Number, Field(ge=0)]
+Share = Annotated[float, _Number, Field(ge=0, le=1)]
+Beta = Annotated[float, _Number, Field(ge=0, lt=1)]
+Steps = Annotated[int | float, _Number, Field(ge=0), AfterValidator(_share_or_count)]
+Name = Annotated[str, Field(min_length=1)]
+Prompts = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+
+class ModelSettings(_Section):
+    model_config = ConfigDict(extra="allow")  # the rest are fields of the transformers config; model/ checks them
+
+    model_type: Name | None = None
+    """Any dense causal architecture in transformers; any field of its config may stand beside it. Unset: llama."""
+    config: Name | None = None
+    """A JSON file that describes the model: a transformers config.json, or an Archai architecture."""
+    pretrained: Name | None = None
+    """A folder or Hub name whose weights the run starts from."""
+    depth: Count | None = None
+    """One dial for size: sets layers, width, heads and MLP width, and scales a preset's learning rate and batch."""
+    mlp_type: Literal["gated", "plain"] | None = None
+    """For Llama: gated has three matrices, plain has two."""
+    activation: Name | None = None
+    """The MLP's activation, by its transformers name, such as silu, gelu or relu2."""
+    tied_layers: dict[Whole, Whole] = {}
+    """{3: 1} makes block 3 use block 1's matrices, and keep its own norms and biases. Blocks count from 0."""
+    init_overrides: dict[str, NonNegative] = {}
+    """Standard deviations for the initial weights of named modules, such as {o_proj: 0}."""
+    attn_implementation: Literal["sdpa", "eager"] | None = None
+    """Unset: sdpa, where the architecture has it."""
+    tokenizer_name: Name | None = None
+    """The tokenizer that you expect; data packed with another is refused."""
+
+
+class DataSettings(_Section):
+    path: Name | Annotated[dict[Name, Positive], Field(min_length=1)] = "data/packed"
+    """A packed folder, or a mapping of folders to weights."""
+    seq_len: Count | None = None
+    """Tokens in a sequence. Unset: the block size, at most the model's context."""
+    mask_documents: bool = False
+    """Keep attention inside each document."""
+
+
+class TrainingSettings(_Section):
+    max_steps: Count | None = None
+    """Run length in optimizer steps."""
+    max_tokens: Count | None = None
+    """Run length in tokens, rounded up to whole steps."""
+    num_train_epochs: Positive | None = None
+    """Run length in passes over the data, rounded down to whole steps. With no length set: 1."""
+    stop_at_step: Count | None = None
+    """Save and pause after this step, leaving the schedule as it is."""
+    max_minutes: Positive | None = None
+    """Save and pause this long after the command starts."""
+
+    global_batch_size: Count | None = None
+    """Sequences in a step, over all ranks. With no batch key set: 4, rounded up to fit the ranks."""
+    per_device_train_batch_size: Count | None = None
+    """Sequences in one forward pass on one rank. Unset: derived, up to 8,192 tokens."""
+    gradient_accumulation_steps: Count | None = None
+    """Forward passes in a step. Unset: derived."""
+
+    optim: Literal["adamw", "muon"] = "adamw"
+    """muon trains the blocks' matrices with Muon, and the rest with AdamW."""
+    learning_rate: NonNegative = 2e-3
+    """The peak rate."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled decay, on matrices and tables; never on norms and biases."""
+    adam_beta1: Beta = 0.9
+    """Decay of AdamW's mean."""
+    adam_beta2: Beta = 0.95
+    """Decay of AdamW's variance."""
+    adam_epsilon: Positive = 1e-8
+    """Added to AdamW's denominator."""
+    muon_momentum: Beta = 0.95
+    """Muon's Nesterov momentum."""
+    matrix_lr_multiplier: Positive = 1.0
+    """Multiplies the rate of the blocks' matrices."""
+    embedding_lr_multiplier: Positive = 1.0
+    """Multiplies the rate of the token and position tables, and so of a tied head."""
+    max_grad_norm: NonNegative = 1.0
+    """Clip the gradient to this norm; 0 for no clipping."""
+
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
+    """The curve after warmup. constant has no warmup."""
+    warmup_steps: Steps = 0.05
+    """Steps of warmup; below 1, a share of the run."""
+    warmup_type: Literal["linear", "log"] = "linear"
+    """log is DeepSpeed's logarithmic warmup."""
+    warmup_min_ratio: Share = 0.0
+    """Warmup rises from this share of the peak."""
+    decay_steps: Steps = 0.2
+    """For warmup_stable_decay, the steps of the final linear decay; below 1, a share of the run."""
+    min_lr_ratio: Share = 0.0
+    """The last step runs at this share of the peak."""
+
+    engine: Literal["auto", "zero", "fsdp", "ddp", "single"] = "auto"
+    """auto is ZeRO with a ds_config, FSDP2 with several ranks, else one plain process."""
+    precision: Precision = "auto"
+    """auto is bf16 where it is native, fp16 on older GPUs, and fp32 on other CPUs."""
+    tf32: bool = True
+    """Let a GPU use TF32 for fp32 matrix products."""
+    torch_compile: bool | Literal["auto"] = "auto"
+    """Compile the blocks and the loss. auto compiles on a GPU."""
+    gradient_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass, to save memory."""
+    fsdp_shard_size: Count | Literal["node"] | None = None
+    """FSDP shards over this many ranks, or over each node, and replicates across such groups. Unset: all ranks."""
+    fsdp_reshard_after_forward: bool = True
+    """false keeps whole weights and gradients through a step: more memory, and one exchange a step."""
+    loss_scale: Positive = 65536.0
+    """fp16's first loss scale."""
+    loss_scale_window: Whole = 1000
+    """Double the scale after this many good steps; 0 keeps it fixed."""
+    loss_scale_hysteresis: Count = 1
+    """Overflows since the scale last grew before it starts to halve."""
+    min_loss_scale: Positive = 1.0
+    """The scale halves no further than this."""
+    max_skipped_steps: Count = 10
+    """Stop after this many non-finite steps in a row, not counting those that lower the loss scale."""
+    seed: Whole = 42
+    """Decides initial weights, data order and dropout."""
+
+    output_dir: Name = "runs/default"
+    """The run folder. The same command resumes in it."""
+    resume_from_checkpoint: Name | None = None
+    """A checkpoint of another run to branch from."""
+    logging_steps: Steps = 10
+    """Steps between lines of metrics; below 1, a share of the run; 0 for the last step only."""
+    eval_steps: Steps = 100
+    """Steps between evaluations, likewise."""
+    save_steps: Steps = 100
+    """Steps between checkpoints, likewise."""
+    max_eval_tokens: Count | None = 262_144
+    """Caps each periodic evaluation, but not the last; null for no cap."""
+    save_total_limit: Count | None = 3
+    """Keep this many newest checkpoints, and the one with the best validation loss; null keeps all."""
+    sample_prompts: Prompts = [""]
+    """Each evaluation continues these."""
+    sample_tokens: Count = 48
+    """Length of each sample."""
+    log_layer_norms: bool = False
+    """Log each layer's weight and gradient norms."""
+    profile_steps: tuple[Count, Count] | None = None
+    """[first, last]: write a torch.profiler trace of these steps."""
+    verbose: bool = False
+    """Show DeepSpeed's and transformers' own messages."""
+    push_to_hub: bool = False
+    """Upload the finished model."""
+    hub_model_id: Name | None = None
+    """The repository to upload to. Unset: the run folder's name, in your account."""
+    hub_private_repo: bool = True
+    """Whether a repository that the upload creates is private."""
+
+
+class Settings(_Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    training: TrainingSettings = TrainingSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, under its `section.key`."""
+        sections = self.model_dump(mode="json")
+        return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+
+
+class Described(NamedTuple):
+    key: str
+    default: Any
+    choices: list[str]
+    meaning: str
+
+
+def described() -> Iterator[Described]:
+    for section, defaults in Settings():
+        for key, field in type(defaults).model_fields.items():
+            options = (field.annotation, *getattr(field.annotation, "__args__", ()))
+            choices = [word for option in options for word in getattr(option, "__args__", ()) if isinstance(word, str)]
+            yield Described(f"{section}.{key}", field.default, choices, field.description or "")

@@ -1,0 +1,157 @@
+"""The ranks of a job: joining them, agreeing among them, and ending them together."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tinyds.errors import TinydsError, UserError
+from tinyds.launcher import Launch, failure
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=1)  # one rank may be writing or checking a large checkpoint while the rest wait
+_GRACE_SECONDS = 5  # for a rank to report its own error before it is ended for another's
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
+    control: Any = None  # a gloo group, so that agreeing on something never waits for a GPU
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def use_device(self) -> None:
+        """Each thread has its own current GPU, and would otherwise open a context on the first."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            tensor = tensor.to(self.device)
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        tensor = torch.tensor(number)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return int(tensor)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If it fails on any, all raise that failure, and so stay in step."""
+        outcome: Any
+        try:
+            outcome = work()
+        except (TinydsError, OSError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, TinydsError | OSError):
+                raise each
+        return outcomes
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its result or its failure."""
+        results: list[Any] = self.on_each(work if self.leads else lambda: None)
+        return results[0]
+
+    def for_another_thread(self) -> "World":
+        """The same ranks on a channel of their own, since two threads cannot take turns on one."""
+        return World(self.rank, self.size, self.local_size, self.device, _gloo_group() if self.size > 1 else None)
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[World]:
+    """Join the ranks that a launcher started, or make a world of one."""
+    launch = Launch.from_environment()
+    device = _device(launch)
+    threads = torch.get_num_threads()
+    if device.type == "cpu" and (share := launch.thread_share()):
+        torch.set_num_threads(share)
+    World(device=device).use_device()
+
+    # A restarted job must not read the addresses that its earlier life left in the launcher's store.
+    store = next(dist.rendezvous("env://", timeout=_PATIENCE))[0] if launch.size > 1 else dist.HashStore()
+    store = dist.PrefixStore(f"tinyds-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    on_gpu = device.type == "cuda"
+    excepthook = sys.excepthook
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=launch.rank,
+        world_size=launch.size,
+        timeout=_PATIENCE,
+        device_id=device if on_gpu else None,
+    )
+    sys.excepthook = excepthook  # torch wraps it on every call
+    world = World(launch.rank, launch.size, launch.local_size, device).for_another_thread()
+    try:
+        if world.size == 1:
+            yield world
+        else:
+            failure.store = store
+            with _lifeline(world):
+                yield world
+            failure.store = None
+    finally:
+        torch.set_num_threads(threads)
+        if failure.store is None:  # after a failure the others may be inside a collective, and this would hang
+            dist.destroy_process_group()
+
+
+def _device(launch: Launch) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if launch.local_size > (gpus := torch.cuda.device_count()):
+        raise UserError(f"{launch.local_size} ranks were started on a machine with {gpus} GPU(s). Start {gpus}.")
+    return torch.device("cuda", launch.local_rank)
+
+
+def _gloo_group(timeout: timedelta = _PATIENCE) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@contextlib.contextmanager
+def _lifeline(world: World) -> Iterator[None]:
+    """End this rank soon after any other dies, even while it waits in NCCL, which would not notice.
+
+    Each rank waits for a word from the next, sent only on a clean exit. A death breaks that connection.
+    """
+    group = _gloo_group(timedelta(days=365))
+    neighbour = (world.rank + 1) % world.size
+
+    def wait() -> None:
+        try:
+            dist.recv(torch.zeros(1), neighbour, group)
+        except RuntimeError:
+            time.sleep(_GRACE_SECONDS)
+            if failure.is_ours_to_report():
+                print(f"error: rank {neighbour} died. Run the same command to resume.", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    watcher = threading.Thread(target=wait, name="tinyds-lifeline", daemon=True)
+    watcher.start()
+    yield
+    dist.send(torch.zeros(1), (world.rank - 1) % world.size, group)
+    watcher.join()

@@ -1,0 +1,79 @@
+"""What the launcher (torchrun or deepspeed, if either) tells this process. Quick to import: no torch."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    @classmethod
+    def from_environment(cls) -> "Launch":
+        get = os.environ.get
+        local_size = get("LOCAL_WORLD_SIZE") or get("LOCAL_SIZE") or 1
+        return cls(int(get("RANK", 0)), int(get("WORLD_SIZE", 1)), int(get("LOCAL_RANK", 0)), int(local_size))
+
+    def thread_share(self) -> int | None:
+        """This rank's share of the cores, unless the user chose a number or there is nobody to share with.
+
+        torchrun sets OMP_NUM_THREADS to 1, which wastes cores; deepspeed leaves it unset, which oversubscribes them.
+        """
+        chosen = os.environ.get("OMP_NUM_THREADS")
+        if self.local_size == 1 or (chosen and not (chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ)):
+            return None
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        return max(1, cores // self.local_size)
+
+
+class Launchers:
+    """The launcher processes above this one. deepspeed has two, and the top one dies without telling anybody."""
+
+    def __init__(self) -> None:
+        self._processes = []
+        for parent in psutil.Process().parents() if "LOCAL_RANK" in os.environ else []:
+            try:
+                words = [Path(word).name for word in parent.cmdline()[:4]]
+            except psutil.Error:
+                break
+            modules = ("deepspeed.launcher.", "torch.distributed.")
+            if not any(word in ("deepspeed", "ds", "torchrun") or word.startswith(modules) for word in words):
+                break
+            self._processes.append(parent)
+
+    def any_died(self) -> bool:
+        try:
+            return any(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in self._processes)
+        except psutil.NoSuchProcess:
+            return True
+
+
+class _Failure:
+    """Picks the one rank that reports a job's failure."""
+
+    store: Any = None  # the ranks' key-value store, while they are joined
+
+    def is_ours_to_report(self) -> bool:
+        if self.store is None:  # before the ranks meet, they all make the same mistake
+            first = Launch.from_environment().rank == 0
+        else:
+            try:
+                first = self.store.add("failures", 1) == 1
+            except RuntimeError:  # the store went down with rank 0, or with the launcher
+                first = False
+        if not first:
+            time.sleep(1)  # a launcher kills all ranks when one exits, the reporting one included
+        return first
+
+
+failure = _Failure()

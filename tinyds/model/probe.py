@@ -1,0 +1,113 @@
+"""Finds out how an architecture behaves by running it on a few tokens, with stand-in weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tinyds.errors import UserError, first_line
+from tinyds.model.objective import Head, head_replaced
+from tinyds.model.skeleton import Model, blocks_of, replace_storage
+
+_TOKENS = 6
+
+
+@dataclass(frozen=True)
+class Traits:
+    head: Head | None  # None where the fused loss would not be the model's own
+    separates_documents: bool  # whether restarting the positions keeps attention inside each document
+    saved_values_per_token: int  # kept for the backward pass, the head's aside
+
+
+def probe(model: Model) -> Traits:
+    """`model` is a skeleton, and is used up."""
+    kind = model.config.model_type
+    _fill_with_stand_ins(model.eval())
+    tokens_BT = torch.arange(2, 2 + _TOKENS)[None] % model.config.vocab_size
+    try:
+        with torch.no_grad():
+            head = _head(model, tokens_BT)
+            causal, separates = _attention(model, tokens_BT)
+        saved = _saved_values(model, tokens_BT)
+    except UserError:
+        raise
+    except Exception as error:  # a bad shape may surface as anything
+        raise UserError(f"a {kind} model with these settings cannot run: {first_line(error)}.") from error
+    if not causal:
+        raise UserError(
+            f"this {kind} model attends to later tokens. If it can be a decoder, set model.is_decoder=true."
+        )
+    return Traits(head, separates, saved // _TOKENS)
+
+
+def _fill_with_stand_ins(model: Model) -> None:
+    """All matrices are views of one random buffer, no larger than a block's largest; in a table the rows overlap."""
+    in_blocks = [parameter.numel() for block in blocks_of(model) for parameter in block.parameters()]
+    size = max(in_blocks + [sum(parameter.shape) for parameter in model.parameters()])
+    pool = torch.randn(size, generator=torch.Generator().manual_seed(0)) / math.sqrt(model.config.hidden_size)
+
+    def stand_in(parameter: nn.Parameter) -> torch.Tensor:
+        if parameter.ndim < 2:
+            return 1 + pool[: parameter.numel()].view(parameter.shape)
+        if parameter.numel() <= size:
+            return pool[: parameter.numel()].view(parameter.shape)
+        return pool.as_strided(parameter.shape, [1] * parameter.ndim)
+
+    replace_storage(model.parameters(), stand_in)
+
+
+def _head(model: Model, tokens_BT: torch.Tensor) -> Head | None:
+    """Plant large logits in place of the head's, which small initial ones would not be, and see what comes out."""
+    planted = 50 * torch.randn(1, _TOKENS, model.config.vocab_size, generator=torch.Generator().manual_seed(1))
+    with head_replaced(model, lambda hidden: planted.clone()) as inputs:
+        output = model(input_ids=tokens_BT, labels=tokens_BT, use_cache=False)
+    logits = output.logits[0].float()
+    # Most architectures shift the labels; those descended from a sequence-to-sequence decoder expect them shifted.
+    plain = F.cross_entropy(logits[:-1], tokens_BT[0, 1:]), F.cross_entropy(logits, tokens_BT[0])
+    if not any(torch.isclose(output.loss, loss, rtol=1e-5) for loss in plain):
+        raise UserError(f"a {model.config.model_type} model adds an auxiliary loss, which tinyds does not compute.")
+
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None or len(inputs) != 1 or logits.shape != planted[0].shape:
+        return None
+    if torch.equal(logits, planted[0]):
+        return Head(soft_cap=None)
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return Head(cap) if cap and torch.allclose(logits, cap * torch.tanh(planted[0] / cap), atol=1e-5) else None
+
+
+def _hidden(model: Model, tokens_BT: torch.Tensor, **arguments: torch.Tensor) -> torch.Tensor:
+    vocabulary = model.config.vocab_size
+    with head_replaced(model, lambda hidden: hidden.new_zeros(*hidden.shape[:-1], vocabulary)) as inputs:
+        model(input_ids=tokens_BT, use_cache=False, **arguments)
+    return inputs[0][0]
+
+
+def _attention(model: Model, tokens_BT: torch.Tensor) -> tuple[bool, bool]:
+    """Whether the first half ignores the second, and whether the second can be made to ignore the first."""
+    half = _TOKENS // 2
+    first, second = tokens_BT.split(half, dim=1)
+    alone, changed_later = _hidden(model, tokens_BT), _hidden(model, torch.cat([first, first], dim=1))
+    causal = torch.allclose(alone[:half], changed_later[:half], atol=1e-5)
+    positions = torch.arange(_TOKENS)[None] % half
+    try:
+        packed = [_hidden(model, torch.cat([start, second], 1), position_ids=positions) for start in (first, second)]
+    except (TypeError, ValueError):
+        return causal, False
+    independent = torch.equal(packed[0][half:], packed[1][half:])
+    return causal, independent and torch.allclose(packed[0][half:], _hidden(model, second), atol=1e-3)
+
+
+def _saved_values(model: Model, tokens_BT: torch.Tensor) -> int:
+    weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    saved = {}
+
+    def keep(tensor: torch.Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+        with torch.random.fork_rng(devices=[]):
+            _hidden(model.train(), tokens_BT)
+    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights) // 4

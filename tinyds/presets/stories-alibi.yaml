@@ -1,0 +1,16 @@
+# A story model with ALiBi attention, whose last block reuses the matrices of its second.
+model:
+  model_type: bloom
+  hidden_size: 256
+  num_hidden_layers: 4
+  num_attention_heads: 8
+  tied_layers: {3: 1}
+data:
+  seq_len: 512
+training:
+  global_batch_size: 32
+  learning_rate: 1e-3
+  torch_compile: true
+  eval_steps: 250
+  save_steps: 250
+  sample_prompts: ["Once upon a time"]

@@ -1,0 +1,81 @@
+"""Shows what `tinyds inspect` found."""
+
+from pathlib import Path
+from typing import Any
+
+from tinyds.config.layer import shown
+from tinyds.report import console
+
+Facts = dict[str, Any]
+END_OF_DOCUMENT = "\n<< end of document >>\n"
+
+
+def show(found: list[Facts]) -> None:
+    runs = [each for each in found if each["kind"] == "run"]
+    if len(runs) > 1:
+        _compare(runs)
+        found = [each for each in found if each not in runs]
+    for number, each in enumerate(found):
+        if number or len(runs) > 1:
+            console.say()
+        {"data": _data, "checkpoint": _checkpoint, "run": _run}[each["kind"]](each)
+
+
+def _data(data: Facts) -> None:
+    console.show_facts(
+        [
+            ("data", f"{data['path']}, in blocks of {data['block_size']:,} {data['dtype']} tokens"),
+            ("vocabulary", f"{data['vocab_size']:,}, with EOS {data['eos_id']} and BOS {shown(data['bos_id'])}"),
+            ("checksums", _soundness(data)),
+        ]
+    )
+    console.say()
+    counts = ("documents", "tokens", "blocks", "bytes", "shards")
+    rows = [(name, *(f"{split[count]:,}" for count in counts)) for name, split in data["splits"].items()]
+    console.show_table(("split", *counts), rows)
+    for number, stretches in enumerate(data["decoded_blocks"]):
+        console.say(f"\nblock {number}", style="bold")
+        console.say(END_OF_DOCUMENT.join(stretches))
+
+
+def _checkpoint(checkpoint: Facts) -> None:
+    progress = _results(checkpoint) if "step" in checkpoint else []
+    console.show_facts([("checkpoint", checkpoint["path"]), *progress, ("checksums", _soundness(checkpoint))])
+
+
+def _run(run: Facts) -> None:
+    console.show_facts([("run", run["path"]), *_results(run)])
+    rows = [(Path(each["path"]).name, _loss(each.get("eval_loss")), _soundness(each)) for each in run["checkpoints"]]
+    rows += [(Path(path).name, "-", "set aside") for path in run["set_aside"]]
+    console.say()
+    console.show_table(("checkpoint", "validation loss", "state"), rows)
+
+
+def _compare(runs: list[Facts]) -> None:
+    keys = dict.fromkeys(key for run in runs for key in run["settings"] if key != "training.output_dir")
+    settings = [(key, *(shown(run["settings"].get(key)) for run in runs)) for key in keys]
+    results = [(row[0][0], *(value for _, value in row)) for row in zip(*map(_results, runs), strict=True)]
+    differing = [row for row in settings if len(set(row[1:])) > 1]
+    console.show_table(("", *(run["path"] for run in runs)), [*differing, [""] * (len(runs) + 1), *results])
+
+
+def _results(facts: Facts) -> list[tuple[str, str]]:
+    progress = f"step {facts['step']:,} of {facts['steps'] or 0:,}{', finished' * facts.get('finished', False)}"
+    results = [
+        ("progress", progress),
+        ("training time", console.duration(facts["train_seconds"] or 0)),
+        ("training loss", _loss(facts["train_loss"])),
+        ("validation loss", _loss(facts["eval_loss"])),
+    ]
+    if facts["kind"] == "run":
+        best = f"{_loss(facts['best_eval_loss'])} at step {facts['best_step']:,}" if facts["best_step"] else "-"
+        results += [("best validation", best), ("tokens/s", f"{facts['tokens_per_second'] or 0:,.0f}")]
+    return results
+
+
+def _loss(loss: float | None) -> str:
+    return "-" if loss is None else f"{loss:.4f}"
+
+
+def _soundness(facts: Facts) -> str:
+    return f"DAMAGED: {'; '.join(facts['damage'])}" if facts["damage"] else "sound"

@@ -1,0 +1,98 @@
+"""What a run shows and records as it goes."""
+
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from tinyds.report import console
+from tinyds.report.board import Board
+from tinyds.report.metrics import MetricsFile
+
+
+class Report:
+    """The report of every rank but the first: it shows nothing, so the loop needs no rank checks."""
+
+    def describe(self, config_text: str, settings: Mapping[str, Any]) -> None: ...
+    def training(self, step: int, scalars: Mapping[str, float]) -> None: ...
+    def evaluation(self, step: int, scalars: Mapping[str, float], samples: Sequence[str]) -> None: ...
+    def step_done(self, step: int) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class LeaderReport(Report):
+    def __init__(self, metrics: Path, tensorboard: Path, resumed_at: int, steps: int) -> None:
+        self._metrics, self._board = MetricsFile(metrics, resumed_at), Board(tensorboard, resumed_at)
+        self._steps, self._skipped = steps, 0.0
+        self._scalars: dict[str, float] = {}
+        self._first_done: tuple[int, float] | None = None  # the first step is slow, so the pace is taken after it
+        columns = (
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(24),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar = Progress(*columns, console=console.console, transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("", total=steps, completed=resumed_at)
+        if console.console.is_terminal:
+            self._bar.start()
+
+    def describe(self, config_text: str, settings: Mapping[str, Any]) -> None:
+        self._board.describe(config_text, settings)
+
+    def training(self, step: int, scalars: Mapping[str, float]) -> None:
+        self._scalars |= scalars
+        if (skipped := scalars["train/skipped_steps"]) > self._skipped:
+            console.warn(f"step {step}: {skipped:.0f} step(s) skipped so far, for gradients that were not finite.")
+            self._skipped = skipped
+        parts = [
+            f"loss {scalars['train/loss']:.4f}" if "train/loss" in scalars else "no finite loss",
+            f"{scalars['perf/tokens_per_second']:,.0f} tokens/s",
+            f"{scalars['perf/steps_per_second']:.3g} steps/s",
+        ]
+        if self._first_done and step < self._steps:
+            first, then = self._first_done
+            parts.append(f"{console.duration((time.monotonic() - then) / (step - first) * (self._steps - step))} left")
+        self._bar.update(self._task, description="  ".join(parts))
+        if not console.console.is_terminal:
+            console.say(f"{self._label(step)}  {'  '.join(parts)}")
+
+    def evaluation(self, step: int, scalars: Mapping[str, float], samples: Sequence[str]) -> None:
+        self._scalars |= scalars
+        if scalars:
+            each = [f"  {tag[10:]} {loss:.4f}" for tag, loss in scalars.items() if tag.startswith("eval/loss/")]
+            console.say(
+                f"{self._label(step)}  validation loss {scalars['eval/loss']:.4f}  perplexity "
+                f"{scalars['eval/perplexity']:,.1f}  bits/byte {scalars['eval/bits_per_byte']:.3f}{''.join(each)}",
+                style="bold",
+            )
+        if samples:
+            self._board.samples(step, list(samples))
+            console.say(
+                "\n\n".join(textwrap.indent(text.strip("\n"), "  | ", lambda _: True) for text in samples), "dim"
+            )
+
+    def step_done(self, step: int) -> None:
+        if self._scalars:
+            self._metrics.append(step, self._scalars)
+            self._board.scalars(step, self._scalars)
+            self._scalars = {}
+        self._first_done = self._first_done or (step, time.monotonic())
+        self._bar.update(self._task, completed=step)
+
+    def flush(self) -> None:
+        """Before a checkpoint, which must never be ahead of the record."""
+        self._metrics.flush()
+        self._board.flush()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        self._board.close()
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"

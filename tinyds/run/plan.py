@@ -1,0 +1,187 @@
+"""A run worked out in full, and every mistake found, before a model is allocated."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tinyds.checkpoint.checkpoint import STATE, Checkpoint
+from tinyds.config.batch import Batch, count_steps, split_batch, whole_steps
+from tinyds.config.resolve import Config
+from tinyds.config.schema import Settings, TrainingSettings
+from tinyds.data.packed import Corpus, PackedFolder
+from tinyds.data.tokenizer import Tokenizer, open_tokenizer, same_tokenizer
+from tinyds.errors import UserError
+from tinyds.hardware import choose_precision
+from tinyds.model.blueprint import Blueprint
+from tinyds.model.config import context_of, model_config
+from tinyds.run.folder import RunFolder
+from tinyds.run.locate import locate_model
+
+_IN_STEPS = ("warmup_steps", "decay_steps", "logging_steps", "eval_steps", "save_steps")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # as it was given
+    settings: Settings  # with everything derived filled in
+    ds_config: dict[str, Any] | None  # likewise; None unless the engine is ZeRO
+    corpus: Corpus
+    tokenizer: Tokenizer
+    blueprint: Blueprint
+    batch: Batch
+    seq_len: int
+    steps: int
+    notes: list[str]
+
+    @property
+    def training(self) -> TrainingSettings:
+        return self.settings.training
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch.size * self.seq_len
+
+    @property
+    def epochs(self) -> float:
+        return self.steps * self.batch.size / self.corpus.samples(self.seq_len)
+
+    @property
+    def offloads(self) -> bool:
+        zero = self.ds_config["zero_optimization"] if self.ds_config else {}
+        return bool(zero.get("cpu_offload")) or (zero.get("offload_optimizer") or {}).get("device") == "cpu"
+
+    def logs_at(self, step: int) -> bool:
+        return self._is_due(step, self.training.logging_steps)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self._is_due(step, self.training.eval_steps)
+
+    def saves_at(self, step: int) -> bool:
+        return self._is_due(step, self.training.save_steps)
+
+    def _is_due(self, step: int, interval: float) -> bool:
+        return step == self.steps or (interval > 0 and step % interval == 0)
+
+
+def make_plan(config: Config, device: torch.device, ranks: int, ranks_per_node: int) -> Plan:
+    settings = config.settings.model_copy(deep=True)
+    training, notes = settings.training, list(config.notes)
+    corpus = Corpus(settings.data.path)
+    if settings.model.pretrained:
+        settings.model.pretrained = locate_model(settings.model.pretrained)
+    tokenizer = _matching_tokenizer(settings, corpus, notes)
+    architecture = model_config(settings.model, corpus.first.manifest)
+
+    seq_len = settings.data.seq_len = sequence_length(settings.data.seq_len, corpus.first, context_of(architecture))
+    batch = split_batch(config, ranks, seq_len, kept=_global_batch_so_far(training))
+    steps = count_steps(training, batch.size, seq_len, corpus.samples(seq_len))
+    for stream in corpus.train:
+        if not stream.samples(seq_len):
+            raise UserError(f"{stream.folder.path} holds less than one sequence. Lower data.seq_len, or leave it out.")
+    training.global_batch_size = batch.size
+    training.per_device_train_batch_size, training.gradient_accumulation_steps = batch.micro, batch.accumulation
+    training.max_steps, training.max_tokens, training.num_train_epochs = steps, None, None
+    for name in _IN_STEPS:
+        setattr(training, name, whole_steps(getattr(training, name), steps))
+
+    _choose_execution(config, training, device, ranks, ranks_per_node)
+    ds_config = _ds_config(config, training, architecture.hidden_size, notes)
+    blueprint = Blueprint(settings.model, architecture)
+    if settings.data.mask_documents and not blueprint.traits.separates_documents:
+        raise UserError(
+            f"a {architecture.model_type} model would ignore data.mask_documents, and attend across documents. "
+            "Turn it off, or choose an architecture such as llama, qwen3 or gpt2."
+        )
+    return Plan(config, settings, ds_config, corpus, tokenizer, blueprint, batch, seq_len, steps, notes)
+
+
+def sequence_length(asked: int | None, data: PackedFolder, context: int | None) -> int:
+    if asked and context and asked > context:
+        raise UserError(
+            f"a sequence of {asked:,} tokens is longer than the model's context of {context:,}. Shorten it, or for a "
+            "new model raise model.max_position_embeddings."
+        )
+    return asked or min(data.manifest.block_size, context or data.manifest.block_size)
+
+
+def check_models_tokenizer(model: str, data: PackedFolder, packed: Tokenizer) -> list[str]:
+    """Refuse data that was packed for another model. Returns a warning if there is no telling."""
+    try:
+        its_own = open_tokenizer(model)
+    except UserError:
+        return [f"{model} has no tokenizer that opens, so the data's could not be checked against it."]
+    _require_tokenizer(model, its_own, data, packed)
+    return []
+
+
+def _require_tokenizer(name: str, expected: Tokenizer, data: PackedFolder, packed: Tokenizer) -> None:
+    if not same_tokenizer(expected, packed):
+        raise UserError(
+            f"{data.path} was packed with another tokenizer than that of {name}. Pack the text again: "
+            f"tinyds prep YOUR_TEXT --tokenizer {shlex.quote(name)} --out NEW_FOLDER"
+        )
+
+
+def _matching_tokenizer(settings: Settings, corpus: Corpus, notes: list[str]) -> Tokenizer:
+    first = corpus.first
+    tokenizer = open_tokenizer(first.tokenizer_path)
+    for folder in corpus.folders[1:]:
+        _require_tokenizer(str(first.tokenizer_path), tokenizer, folder, open_tokenizer(folder.tokenizer_path))
+        ours, theirs = ((each.manifest.vocab_size, each.manifest.eos_id) for each in (first, folder))
+        if ours != theirs:
+            raise UserError(
+                f"{first.path} and {folder.path} differ in vocabulary or EOS. Pack both with one tokenizer."
+            )
+    if name := settings.model.tokenizer_name:
+        _require_tokenizer(name, open_tokenizer(name), first, tokenizer)
+    if name := settings.model.pretrained:
+        notes += check_models_tokenizer(name, first, tokenizer)
+    return tokenizer
+
+
+def _global_batch_so_far(training: TrainingSettings) -> int | None:
+    state = RunFolder(training.output_dir).shelf.newest_state()
+    if state is None and training.resume_from_checkpoint:
+        state = branch_point(training.resume_from_checkpoint).state()
+    return state.settings["training.global_batch_size"] if state else None
+
+
+def branch_point(name: str) -> Checkpoint:
+    path = Path(name).expanduser()
+    if not (path / STATE).is_file():
+        raise UserError(f"{name} is not a checkpoint. Give a folder such as RUN/checkpoints/step-00000100.")
+    return Checkpoint(path)
+
+
+def _choose_execution(
+    config: Config, training: TrainingSettings, device: torch.device, ranks: int, ranks_per_node: int
+) -> None:
+    if training.engine == "auto":
+        training.engine = "zero" if config.ds_config else "fsdp" if ranks > 1 else "single"
+    if training.engine == "single" and ranks > 1:
+        raise UserError(f"engine single cannot run on {ranks} ranks. Set training.engine=auto.")
+    if training.fsdp_shard_size == "node":
+        training.fsdp_shard_size = ranks_per_node
+    if training.engine == "fsdp" and ranks % (training.fsdp_shard_size or 1):
+        raise UserError(f"training.fsdp_shard_size {training.fsdp_shard_size} must divide the {ranks} rank(s).")
+    switched_off = config.ds_config.switched_off if config.ds_config else ()
+    training.precision = choose_precision(training.precision, device, switched_off)
+    if training.torch_compile == "auto":
+        training.torch_compile = device.type == "cuda"
+
+
+def _ds_config(config: Config, training: TrainingSettings, hidden_size: int, notes: list[str]) -> dict[str, Any] | None:
+    if config.ds_config is None:
+        return None
+    if training.engine != "zero":
+        notes.append(f"the engine is {training.engine}, so the ZeRO settings in {config.ds_config.origin} are unused.")
+        return None
+    from tinyds.engine import zero_config  # DeepSpeed takes seconds to import
+
+    zero_config.set_verbose(training.verbose)
+    resolved = config.ds_config.resolved(training, hidden_size)
+    notes += zero_config.check(resolved, config.ds_config.origin)
+    return resolved

@@ -1,0 +1,1 @@
+"""Getting a model out: the exported folder, its card, and the upload."""
