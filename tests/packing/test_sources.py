@@ -76,6 +76,11 @@ def test_packed_rows_are_kept_as_they_are(pack, tmp_path):
     assert pack(tmp_path / "saved").ids() == [1, EOS, 2, 3, 4, 5]
 
 
+def test_a_limit_counts_the_documents_inside_packed_ids(pack, tmp_path):
+    np.save(tmp_path / "ids.npy", np.array([[1, EOS, 2], [3, EOS, 4], [EOS, 5, 6]]))
+    assert pack(tmp_path / "ids.npy", limit=2).documents() == [[1], [2, 3]]
+
+
 def test_a_nanogpt_folder_is_kept_as_it_is(pack, write):
     train, held = np.random.default_rng(0).integers(0, 257, (2, 500), dtype=np.uint16)
     write("input.txt", "the text that the ids came from")

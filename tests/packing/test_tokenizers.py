@@ -175,6 +175,15 @@ def test_the_fast_encoder_never_changes_the_ids(fault, note, pack, write, bpe_fi
     assert (next(calls) > 2) == (fault != "absent")
 
 
+def test_token_names_stay_text_under_the_fast_encoder(pack, write, monkeypatch):
+    tokenizer = pack(write("a.txt", "a few words and a few more"), tokenizer="spm:270").path / "tokenizer"
+    documents = ["a few words"] * 5000 + ["a <unk> </s> <0x41>"]
+    expected = pack(write("a.jsonl", documents), tokenizer=tokenizer).documents()
+    monkeypatch.setattr(encoder, "FAST_FROM_CHARACTERS", 0)
+    assert pack(write("a.jsonl", documents), tokenizer=tokenizer).documents() == expected
+    assert len(expected) == len(documents)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
 def test_hub_tokenizers_give_the_ids_of_transformers(name, pack, write, documents):

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from tinyds.errors import UserError
 from tinyds.packing.observer import Observer
 from tinyds.packing.pieces import Input, Piece, Reading
 from tinyds.packing.settings import HELD_OUT, Settings
 from tinyds.packing.splits import DEFAULT_FRACTION, Holdout, Share
+from tinyds.packing.tokenizer.vocabulary import Vocabulary
 
 
 class Corpus:
+    """`named` is the finished tokenizer that the user named, if any: ids can be read only with one."""
+
     def __init__(
-        self, inputs: dict[str, list[Input]], settings: Settings, observer: Observer, vocab_size: int | None
+        self, inputs: dict[str, list[Input]], settings: Settings, observer: Observer, named: Vocabulary | None
     ) -> None:
-        self._inputs, self._settings, self._observer, self._vocab_size = inputs, settings, observer, vocab_size
+        self._inputs, self._settings, self._observer, self._named = inputs, settings, observer, named
         self.skipped: dict[str, int] = {}
         shares = self._shares()
         carved = {share.split for share in shares}
@@ -45,20 +50,32 @@ class Corpus:
         sizes = [item.size for split in splits for item in self._inputs[split]]
         known = sizes and None not in sizes and not self._settings.limit
         self._observer.stage(label, sum(size or 0 for size in sizes) if known else None)
-        return Reading(self._settings, self._observer, self._vocab_size)
+        return Reading(self._settings, self._observer, self._named.size if self._named else None)
 
     def _read(self, split: str, reading: Reading) -> Iterator[Piece]:
-        documents, limit = 0, self._settings.limit if split == "train" else None
-        for item in self._inputs[split]:
-            for piece in item.read(reading):
-                yield piece
-                documents += piece.last
-                if documents == limit:
-                    return
-        if not documents:
+        pieces = (piece for item in self._inputs[split] for piece in item.read(reading))
+        limit, empty = self._settings.limit if split == "train" else None, True
+        for piece in self._first(limit, pieces) if limit else pieces:
+            empty = False
+            yield piece
+        if empty:
             names = ", ".join(item.name for item in self._inputs[split][:3]) or f"--{split}"
             skipped = "".join(f"; {kind}s skipped: {n:,}" for kind, n in reading.skipped.items())
             raise UserError(
                 f"no documents in {names} for the {split} split{skipped}. "
                 "Check the source, and --text-column or --encoding."
             )
+
+    def _first(self, documents: int, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """The pieces of the first so many documents. In packed ids, each EOS ends one."""
+        for piece in pieces:
+            if piece.packed and self._named:
+                ends = np.flatnonzero(piece.content == self._named.eos_id)
+                if len(ends) >= documents:
+                    piece = Piece(piece.content[: ends[documents - 1] + 1], packed=True)
+                documents -= len(ends)
+            else:
+                documents -= piece.last
+            yield piece
+            if documents <= 0:
+                return

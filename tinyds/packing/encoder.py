@@ -60,7 +60,21 @@ class Encoder:
             self._note(f"encoding with `tokenizers`, which is slower: fastokens is not usable ({first_line(error)}).")
             return None
 
+    @cached_property
+    def _misread_names(self) -> list[str]:
+        """Where the vocabulary lacks its characters, fastokens turns the name of a special or byte token into it."""
+        probes = {"<0x": "a <0x41> b", **{name: f"a {name} b" for name in self._vocabulary.special_tokens.values()}}
+        ids = zip(self._flat_batch([*probes.values()]), self._vocabulary.encode([*probes.values()]), strict=True)
+        return [name for name, pair in zip(probes, ids, strict=True) if not np.array_equal(*pair)]
+
     def _encode_fast(self, texts: list[str]) -> list[np.ndarray]:
+        ids = self._flat_batch(texts)
+        unsafe = [index for index, text in enumerate(texts) if any(name in text for name in self._misread_names)]
+        for index, exact in zip(unsafe, self._vocabulary.encode([texts[index] for index in unsafe]), strict=True):
+            ids[index] = exact
+        return ids
+
+    def _flat_batch(self, texts: list[str]) -> list[np.ndarray]:
         flat, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=True)
         ids = np.frombuffer(flat, np.uint32)
         return [ids[start:end] for start, end in itertools.pairwise(np.frombuffer(offsets, np.uint64).tolist())]

@@ -41,7 +41,7 @@ def pack(settings: Settings, observer: Observer) -> Packed:
         with folder.locked():
             if done := folder.finished(job, settings.overwrite):
                 return Packed(folder.path, done[0], done[1].skipped, already_done=True)
-            corpus = Corpus(inputs, settings, observer, vocabulary.size if vocabulary and settings.tokenizer else None)
+            corpus = Corpus(inputs, settings, observer, vocabulary if settings.tokenizer else None)
             if request:
                 vocabulary = train_vocabulary(request, corpus.training_text(), observer)
             assert vocabulary

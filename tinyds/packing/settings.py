@@ -100,6 +100,8 @@ def _read_recipe(name: str) -> dict[str, Any]:
             raise UserError(f"no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}.")
         path = shipped[name]
     fields = {str(key).replace("-", "_"): value for key, value in read_mapping(path).items() if value is not None}
+    if not fields:
+        raise UserError(f"the recipe {path} is empty. Give it at least `sources: [FILE]`.")
     for key in fields:
         if key not in Settings.model_fields:
             hint = did_you_mean(key, Settings.model_fields) or f" The keys are: {', '.join(Settings.model_fields)}."

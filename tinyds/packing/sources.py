@@ -83,8 +83,8 @@ def _open(source: str, settings: Settings, observer: Observer) -> Splits:
     if path.exists():
         return {"train": _file_inputs([path], source)}
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - the pattern may be absolute
-        files = [file for match in matches for file in (_walk(match, settings.out) if match.is_dir() else [match])]
-        return {"train": _file_inputs(list(dict.fromkeys(files)), source)}
+        groups = (_folder_files(match, settings, observer) if match.is_dir() else [match] for match in matches)
+        return {"train": _file_inputs(sorted({file for group in groups for file in group}), source)}
     if source.startswith("hf:") or (_HUB_NAME.fullmatch(source) and not kind_of(path) and not path.parent.exists()):
         from tinyds.packing.hub import hub_splits  # importing `datasets` takes a second or two
 
@@ -101,11 +101,7 @@ def _open_folder(folder: Path, settings: Settings, observer: Observer) -> Splits
         inputs = {split: _file_inputs(files, str(folder)) for split, files in saved.items()}
         return _under_our_names(inputs, str(folder))
 
-    everything = list(_walk(folder, settings.out))
-    files = _data_files(folder, everything)
-    if others := sorted(set(everything) - set(files)):
-        names = _some([str(file.relative_to(folder)) for file in others])
-        observer.note(f"passed over in {folder}: {names}. To read such a file, name it or match it with a glob.")
+    files = _folder_files(folder, settings, observer)
     if not files:
         raise UserError(f"{folder} holds no text, JSON, CSV, Parquet, Arrow or id files. Check the path.")
 
@@ -119,13 +115,22 @@ def _open_folder(folder: Path, settings: Settings, observer: Observer) -> Splits
     return {str(split): _file_inputs(members, str(folder)) for split, members in by_split.items()}
 
 
+def _folder_files(folder: Path, settings: Settings, observer: Observer) -> list[Path]:
+    everything = list(_walk(folder, settings.out))
+    files = _data_files(folder, everything)
+    if others := sorted(set(everything) - set(files)):
+        names = _some([str(file.relative_to(folder)) for file in others])
+        observer.note(f"passed over in {folder}: {names}. To read such a file, name it or match it with a glob.")
+    return files
+
+
 def _walk(folder: Path, out: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files under `folder` in sorted order. A hidden folder is not entered, but given as if it were a file."""
+    """The files under `folder` in sorted order. A hidden or packed folder is given, but not entered."""
     above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
-        if not entry.is_dir() or entry.name.startswith("."):
+        if not entry.is_dir() or entry.name.startswith(".") or (entry / RECORD).exists():
             yield entry
-        elif entry.resolve() not in (*above, out.resolve()) and not (entry / RECORD).exists():
+        elif entry.resolve() not in (*above, out.resolve()):
             yield from _walk(entry, out, above)
 
 

@@ -20,8 +20,7 @@ _NUMBER = re.compile(r"[\d\s.,:/%+\-]*(?:[eE][+-]?\d+)?")
 
 
 class _Layout(NamedTuple):
-    delimiter: str
-    quoted: bool  # many TSV files leave quotation marks as they are
+    dialect: dict[str, Any]  # options for csv.reader
     titles: int  # rows above the header, blank ones aside
     header: list[str]
     sample: list[list[str]]
@@ -33,8 +32,10 @@ def read_delimited(path: Path, kind: str, source: str, chunks: Iterator[str], re
     head = next(chunks, "")
     lines = split_lines(path, itertools.chain([head], chunks), reading)
     delimiters = "\t,;|" if kind == "tsv" else ",;\t|"
-    dialects = [(delimiter, True) for delimiter in delimiters] + [("\t", False)] * (kind == "tsv" or "\t" in head)
-    layouts = filter(None, (_try_layout(head.split("\n"), *dialect, reading) for dialect in dialects))
+    dialects: list[dict[str, Any]] = [{"delimiter": delimiter} for delimiter in delimiters]
+    if kind == "tsv" or "\t" in head:  # many TSV files leave quotation marks as they are
+        dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})
+    layouts = filter(None, (_try_layout(head.split("\n"), dialect, reading) for dialect in dialects))
     layout = max(layouts, key=lambda layout: layout.fit, default=None)
     if layout is None:
         if any(line.strip(delimiters + " ") for line in lines):
@@ -50,21 +51,24 @@ def read_delimited(path: Path, kind: str, source: str, chunks: Iterator[str], re
     yield from read_records(str(path), source, "line", _records(path, lines, layout, reading), reading, column)
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader((line + "\n" for line in lines), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+def _reader(lines: Iterable[str], dialect: dict[str, Any]) -> Any:
+    return csv.reader((line + "\n" for line in lines), strict=True, **dialect)
 
 
-def _try_layout(lines: list[str], delimiter: str, quoted: bool, reading: Reading) -> _Layout | None:
+def _try_layout(lines: list[str], dialect: dict[str, Any], reading: Reading) -> _Layout | None:
     rows: list[list[str]] = []
     broken = False
     try:
-        for row in itertools.islice(filter(_filled, _reader(lines, delimiter, quoted)), _ROWS_INSPECTED):
+        for row in itertools.islice(filter(_filled, _reader(lines, dialect)), _ROWS_INSPECTED):
             rows.append(row)
     except csv.Error as error:
         broken = "end of data" not in str(error)  # the sample may well stop inside a cell
     if not rows:
         return None
+    # Where nearly every delimiter is followed by a space, the header's too, the space is not part of the cell.
+    spaced = [row[1].startswith(" ") for row in rows if len(row) > 1]
+    if "skipinitialspace" not in dialect and spaced and spaced[0] and sum(spaced) >= 0.9 * len(spaced):
+        return _try_layout(lines, {**dialect, "skipinitialspace": True}, reading)
     width = max(Counter(map(len, rows)).items(), key=lambda item: (item[1], item[0]))[0]
     top = rows[:_MAX_TITLE_ROWS]
     # A title has fewer cells than the header, even where a spreadsheet pads it with empty ones.
@@ -78,11 +82,11 @@ def _try_layout(lines: list[str], delimiter: str, quoted: bool, reading: Reading
     share = (len(sample) + 1) / (len(body) + 1) - broken
     if not named and len(header) == 1:
         share /= 2  # any delimiter that the file lacks gives one perfectly even column
-    return _Layout(delimiter, quoted, titles, header, sample, (bool(named), share, len(header)))
+    return _Layout(dialect, titles, header, sample, (bool(named), share, len(header)))
 
 
 def _records(path: Path, lines: Iterator[str], layout: _Layout, reading: Reading) -> Iterator[Record]:
-    reader, header = _reader(lines, layout.delimiter, layout.quoted), layout.header
+    reader, header = _reader(lines, layout.dialect), layout.header
     with suppress(StopIteration):
         for _ in range(layout.titles + 1):
             next(filter(_filled, reader))
@@ -103,7 +107,7 @@ def _records(path: Path, lines: Iterator[str], layout: _Layout, reading: Reading
         elif row == header and len(header) > 1:
             reading.skipped["repeated header"] += 1
         elif len(row) < _filled(header) or _filled(row[len(header) :]):
-            problem = f"{len(row)} cells under a header of {len(header)}"
+            problem = f"the header has {len(header)} cells, and this row {len(row)}"
             reading.bad_record(f"{path}, line {line:,}", problem, "Put cells that hold the delimiter in quotes")
         else:
             yield line, dict(zip(header, row, strict=False))

@@ -54,7 +54,7 @@ def read_file(path: Path, source: str, reading: Reading) -> Iterator[Piece]:
         raise UserError(
             f"{path} is not text. Unpack it, or save it as one of: text, JSONL, JSON, CSV, TSV, Parquet, Arrow."
         )
-    text = decode(path, itertools.chain([head], chunks), reading)
+    text = decode(path, itertools.chain([head], chunks), reading, is_table=kind in ("csv", "tsv"))
     if kind is None and _starts_with_record(head, reading):
         kind = "jsonl"
     if kind in ("json", "jsonl"):

@@ -79,7 +79,7 @@ def uncompressed(path: Path) -> Iterator[Path]:
         yield Path(copy.name)
 
 
-def decode(path: Path, chunks: Iterator[bytes], reading: Reading) -> Iterator[str]:
+def decode(path: Path, chunks: Iterator[bytes], reading: Reading, is_table: bool) -> Iterator[str]:
     """Text with no byte-order mark, and with \\n for each line end."""
     head = next(chunks, b"")
     encoding = _choose_encoding(head, reading.settings.encoding)
@@ -97,8 +97,10 @@ def decode(path: Path, chunks: Iterator[bytes], reading: Reading) -> Iterator[st
             ) from None
         if line_end is None:
             text = text.removeprefix("\ufeff")
-            # A lone carriage return is content, except in a file that has no other kind of line end.
-            line_end = "\r" if "\n" not in text and "\r" in text[:-1] else "\r\n"
+            # A lone carriage return is content, unless the file has no other line end. A table is judged by its
+            # first row, because its cells may hold \n either way.
+            start = text.partition("\n")[0]
+            line_end = "\r" if "\r" in start[:-1] and (is_table or start == text) else "\r\n"
         held = "\r" if chunk and text.endswith("\r") else ""
         text = text.removesuffix(held)
         if "\r" in text:

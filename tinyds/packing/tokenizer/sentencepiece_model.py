@@ -42,7 +42,8 @@ def _model(proto: Any) -> Any:
     trainer, (unknown,) = proto.trainer_spec, _names(proto, _UNKNOWN)
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
     if trainer.model_type == _UNIGRAM:
-        scored = [(piece.piece, piece.score) for piece in proto.pieces]
+        # Scaled to whole numbers, scores survive JSON exactly, and so do the ties between them.
+        scored = [(piece.piece, float(round(piece.score * 2**24))) for piece in proto.pieces]
         return models.Unigram(scored, ids[unknown], trainer.byte_fallback)
     if trainer.model_type != _BPE:
         raise ValueError("only BPE and unigram SentencePiece models are supported")

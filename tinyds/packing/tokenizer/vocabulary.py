@@ -46,10 +46,7 @@ class Vocabulary:
             tokenizer.model.dropout = None
 
         self._roles = _named_tokens(tokenizer, config)
-        if "eos_token" not in self._roles:
-            usual = next((name for name in _USUAL_EOS if tokenizer.token_to_id(name) is not None), None)
-            self._roles["eos_token"] = usual or END_OF_TEXT
-        self.eos_token = self._roles["eos_token"]
+        self.eos_token = self._roles.setdefault("eos_token", _usual_eos(tokenizer))
         appended = tokenizer.token_to_id(self.eos_token) is None
         tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in self._roles.values()])
         ids = tokenizer.get_vocab()
@@ -61,6 +58,7 @@ class Vocabulary:
         if self.bos_id is not None:
             self._roles["bos_token"] = str(tokenizer.id_to_token(self.bos_id))
         _add_only(tokenizer, self.bos_id)
+        self.special_tokens = _special_tokens(tokenizer)
         _keep_special_text_ordinary(tokenizer)
 
         self._chat_template = config.get("chat_template")
@@ -127,6 +125,17 @@ def _named_tokens(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, str
     return {role: name for role, name in names.items() if name and tokenizer.token_to_id(name) is not None}
 
 
+def _special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    return {index: token.content for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+
+
+def _usual_eos(tokenizer: Tokenizer) -> str:
+    """Special tokens come first: RoBERTa ends with </s>, but has GPT-2's EOS among its ordinary tokens."""
+    special = _special_tokens(tokenizer).values()
+    present = [name for name in _USUAL_EOS if tokenizer.token_to_id(name) is not None]
+    return min(present, key=lambda name: name not in special, default=END_OF_TEXT)
+
+
 def _added_bos(tokenizer: Tokenizer) -> int | None:
     encoding = tokenizer.encode("a")
     added = encoding.special_tokens_mask
@@ -145,7 +154,7 @@ def _add_only(tokenizer: Tokenizer, bos_id: int | None) -> None:
 def _keep_special_text_ordinary(tokenizer: Tokenizer) -> None:
     tokenizer.encode_special_tokens = True
     # That stops the search for added tokens, but a Unigram model still finds "</s>" among its own pieces.
-    special = {index: token.content for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    special = _special_tokens(tokenizer)
     found = [
         text for index, text in sorted(special.items()) if index in tokenizer.encode(text, add_special_tokens=False).ids
     ]
