@@ -91,6 +91,7 @@ def test_text_is_split_alike_wherever_chunks_and_pieces_end(seed, pack, write, r
         ("one\r<|endoftext|>\rtwo", None, ["one", "two"]),
         ("one\n\n two\nthree\n", "line", ["one", " two", "three"]),
         ("one\ntwo\n \n\n  three\n", "blank-line", ["one\ntwo", "  three"]),
+        ("one§two", "\udcc2\udca7", ["one", "two"]),
         ("one\n.*\ntwo.*three", ".*", ["one", "two", "three"]),
         ("one\n--\ntwo -- too", r"\n--\n", ["one", "two -- too"]),
     ],
@@ -117,8 +118,9 @@ def test_the_text_column_is_found(name, content, expected, pack, write):
     assert pack(write(name, content)).texts() == expected
 
 
-def test_a_named_encoding_is_used(pack, write):
-    assert pack(write("a.txt", "café".encode("cp1252")), encoding="cp1252").texts() == ["café"]
+@pytest.mark.parametrize(("saved_as", "named"), [("cp1252", "cp1252"), ("utf-16-be", "UTF16"), ("utf-16", "cp1252")])
+def test_a_named_encoding_is_used_where_there_is_no_mark(saved_as, named, pack, write):
+    assert pack(write("a.txt", "café".encode(saved_as)), encoding=named).texts() == ["café"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import sentencepiece
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
@@ -186,8 +187,8 @@ def test_token_names_stay_text_under_the_fast_encoder(pack, write, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
-def test_hub_tokenizers_give_the_ids_of_transformers(name, pack, write, documents):
+def test_hub_tokenizers_give_the_ids_of_their_tokenizer_json(name, pack, write, documents):
     documents += [path.read_text("utf-8") for path in sorted(Path(io.__file__).parent.glob("[a-p]*.py"))]
     packed = pack(write("a.jsonl", documents), tokenizer=name)
-    assert packed.documents() == AutoTokenizer.from_pretrained(name)(documents, split_special_tokens=True)["input_ids"]
+    assert packed.documents() == reference(hf_hub_download(name, "tokenizer.json"), documents)
     assert_autotokenizer_agrees(packed, documents)

@@ -52,6 +52,12 @@ class Settings(BaseModel):
             raise ValueError("a fraction is at least 0 and below 1, such as 0.05")
         return fraction
 
+    @field_validator("separator", "text_column", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        """Under an ASCII locale, the command line's other characters arrive as escaped bytes."""
+        return value.encode(errors="surrogateescape").decode() if isinstance(value, str) else value
+
     @field_validator("separator")
     @classmethod
     def _not_empty(cls, value: str | None) -> str | None:

@@ -112,7 +112,12 @@ def decode(path: Path, chunks: Iterator[bytes], reading: Reading, is_table: bool
 def _choose_encoding(head: bytes, named: str | None) -> str:
     """A byte-order mark outranks --encoding, so that one flag serves a folder of mixed files."""
     sniffed = sniff_encoding(head[:4096])
-    return named if named and sniffed not in ("utf-8-sig", "utf-16", "utf-32") else sniffed
+    if not named or sniffed in ("utf-8-sig", "utf-16", "utf-32"):
+        return sniffed
+    name = codecs.lookup(named).name
+    if name in ("utf-16", "utf-32"):  # these codecs insist on a mark, so the byte order has to be spelt out
+        return sniffed if sniffed.startswith(name) else f"{name}-le"
+    return name
 
 
 def split_lines(path: Path, chunks: Iterable[str], reading: Reading) -> Iterator[str]:
