@@ -39,7 +39,8 @@ class CheckpointWriter:
     def save(self, share: Iterable[tuple[str, str | None, torch.Tensor]], state: TrainerState) -> None:
         """Returns once this rank's share is copied. Only one copy is held at a time."""
         self.wait()
-        weights, moments = {}, {}
+        weights: Tensors = {}
+        moments: Tensors = {}
         for name, moment, tensor in share:
             if moment:
                 moments[f"{name}.{moment}"] = tensor

@@ -39,9 +39,7 @@ def evaluate(
     """`loss`, `perplexity`, `bits_per_byte` and `tokens`, in fp32, over every token of the split but its first."""
     if seq_len is not None and seq_len < 1:
         raise UserError(f"--seq-len must be at least 1, not {seq_len}.")
-    from tinyds.distributed import joined
-
-    with options.quiet_libraries(), joined() as world:
+    with options.ranks_joined() as world:
         from tinyds.run.scoring import score_model
 
         return score_model(model, data, split, seq_len, world)

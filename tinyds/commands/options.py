@@ -7,12 +7,15 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinyds.config.layer import parse_overrides, shown
 from tinyds.config.resolve import preset_names
 from tinyds.config.schema import described
 from tinyds.report.console import console
+
+if TYPE_CHECKING:
+    from tinyds.distributed import World
 
 MODEL_HELP = "a run folder, a checkpoint, or any transformers folder or Hub name"
 
@@ -78,3 +81,13 @@ def quiet_libraries(verbose: bool = False) -> Iterator[None]:
             logging.set_verbosity(verbosity)
             if had_bars:
                 logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def ranks_joined(verbose: bool = False) -> Iterator["World"]:
+    """From here on, only the first rank speaks."""
+    from tinyds.distributed import joined
+
+    with quiet_libraries(verbose), joined() as world:
+        console.quiet |= not world.leads
+        yield world

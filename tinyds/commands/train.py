@@ -28,9 +28,7 @@ def train(
     with interruptions.catching_signals():
         loaded = load_config([config] if isinstance(config, str | Path) else config, ds_config, settings)
         training = loaded.settings.training
-        from tinyds.distributed import joined
-
-        with options.quiet_libraries(training.verbose), joined() as world:
+        with options.ranks_joined(training.verbose) as world:
             from tinyds.run.plan import make_plan
             from tinyds.run.session import run_session
             from tinyds.ship import hub

@@ -56,19 +56,20 @@ def preset_names() -> list[str]:
 def load_config(
     configs: Sequence[str | Path] = (), ds_config: str | Path | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Config:
-    presets, files = [], []
+    presets: list[Layer] = []
+    files: list[Layer] = []
     for name in configs:
         path, is_preset = _find(str(name), PRESETS, ".yaml")
         layer = layer_of(read_mapping(path), f"preset {path.stem}" if is_preset else str(name), stated=not is_preset)
         (presets if is_preset else files).append(layer)
     command_line = layer_of(overrides or {}, "the command line")
     ds = _read_ds_config(ds_config) if ds_config else None
-    ds_layers = ds.layers() if ds else ()
+    ds_layers = list(ds.layers()) if ds else []
     for file in files if ds_layers else ():
         _refuse_disagreement(ds_layers[-1], file, settled=command_line)
 
     sources: dict[str, Layer] = {}
-    notes = []
+    notes: list[str] = []
     for layer in (Layer(DEFAULT, _DEFAULTS, stated=False), *presets, *ds_layers, *files, command_line):
         before = dict(sources)
         _apply(layer, sources)

@@ -107,14 +107,14 @@ class FsdpEngine(_NativeEngine):
         for block in blocks:
             if all(uses[parameter] <= 1 for parameter in block.parameters()):  # tied blocks must share a group
                 fully_shard(block, reshard_after_forward=training.fsdp_reshard_after_forward, **options)
-        module = fully_shard(objective, reshard_after_forward=False, **options)
+        fully_shard(objective, reshard_after_forward=False, **options)
 
         self._parameters = dict(objective.model.named_parameters())
         pieces = {}
         for name, parameter in self._parameters.items():
             first_row = min(len(parameter), mesh.get_local_rank("shard") * math.ceil(len(parameter) / shards))
             pieces[name] = Piece(parameter.shape, first_row * parameter.shape[1:].numel(), self._local(parameter))
-        super().__init__(module, pieces, groups, training, world)
+        super().__init__(objective, pieces, groups, training, world)
 
     def _local(self, tensor: Any) -> torch.Tensor:
         return tensor.detach().to_local().view(-1)

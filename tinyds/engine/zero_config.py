@@ -20,8 +20,9 @@ from deepspeed.runtime.zero.offload_config import (  # noqa: E402
     DeepSpeedZeroOffloadParamConfig,
 )
 
-# On a CPU, this op takes over a minute to compile, needs a compiler, and leaks files in /dev/shm. gloo does its job.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Only the CPU's shared-memory op consults this table. It takes over a minute to compile, needs a compiler, and leaks
+# files in /dev/shm, where gloo does the same job. Setting the table also spares DeepSpeed probing for every other op.
+deepspeed.ops.__compatible_ops__ = {}
 
 _BLOCKS = {
     "bf16": DeepSpeedBF16Config,

@@ -32,9 +32,9 @@ class Objective(nn.Module):
         # Replacing `forward`, not the block, keeps parameter names as they are and engines' hooks out of the graph.
         for block in blocks_of(model):
             if compiled:
-                block.forward = torch.compile(block.forward, dynamic=False)  # type: ignore[method-assign]
+                block.forward = torch.compile(block.forward, dynamic=False)
             if checkpointing:
-                block.forward = functools.partial(_recomputed, block.forward)  # type: ignore[method-assign]
+                block.forward = functools.partial(_recomputed, block.forward)
 
     def forward(
         self,

@@ -107,7 +107,7 @@ def _saved_values(model: Model, tokens_BT: torch.Tensor) -> int:
     def keep(tensor: torch.Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
-        with torch.random.fork_rng(devices=[]):
-            _hidden(model.train(), tokens_BT)
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing)
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]), hooks:
+        _hidden(model.train(), tokens_BT)
     return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights) // 4

@@ -19,7 +19,7 @@ Model = Any  # a transformers.PreTrainedModel
 def skeleton(config: ModelConfig, tied_layers: Mapping[int, int], attention: str | None = None) -> Model:
     """Parameters are on the meta device. Buffers, such as RoPE's tables, are real and stay in fp32."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     try:

@@ -109,7 +109,7 @@ def _stored_tensors(source: str) -> dict[str, str]:
         if not fetch(files[0]):
             index = fetch("model.safetensors.index.json")
             files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
-        stored = {}
+        stored: dict[str, str] = {}
         for name in files:
             if Path(name).name != name or not (path := fetch(name)):
                 raise UserError(f"{source} names the weights file {name!r}, which is not in it.")

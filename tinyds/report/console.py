@@ -9,8 +9,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tinyds.launcher import Launch
-
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
@@ -19,8 +17,7 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-# Of several ranks, only the first speaks.
-console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=Launch.from_environment().rank > 0)
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

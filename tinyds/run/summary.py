@@ -45,6 +45,7 @@ def facts(plan: Plan, device: str) -> list[tuple[str, str]]:
         f"from {plan.settings.model.pretrained}" if plan.settings.model.pretrained else None,
     ]
     precision = f"{training.precision}{' (auto)' if plan.config.settings.training.precision == 'auto' else ''}"
+    compiled = ", compiled" if training.torch_compile else ""
     tokens = sum(len(stream) for stream in corpus.train)
     sources = ", ".join(str(folder.path) for folder in corpus.folders)
     warmup = "" if training.lr_scheduler_type == "constant" else f", {training.warmup_steps:,} warmup steps"
@@ -58,7 +59,7 @@ def facts(plan: Plan, device: str) -> list[tuple[str, str]]:
         ("data", f"{sources}: {count(tokens)} tokens, vocabulary {model.config.vocab_size:,}"),
         (
             "engine",
-            f"{engine_name(plan)} on {batch.ranks} x {device}, {precision}{', compiled' * bool(training.torch_compile)}",
+            f"{engine_name(plan)} on {batch.ranks} x {device}, {precision}{compiled}",
         ),
         (
             "batch",

@@ -1,0 +1,85 @@
+"""A training step of tinyds beside a plain loop over stock GPT-2, eager or compiled, whichever is faster."""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.contest import (
+    DEVICE,
+    ON_GPU,
+    Clock,
+    Contestant,
+    Turn,
+    median_seconds,
+    speed_ups,
+    spread,
+    take_turns,
+    workspace,
+)
+from benchmarks.trainers import PRECISION, SEQ_LEN, STEPS_PER_TURN, Shape, with_a_plain_loop, with_tinyds
+from tinyds.hardware import DTYPES, device_name, peak_flops
+from tinyds.model.skeleton import ModelSize
+from tinyds.report.console import say, show_facts
+
+SHAPES = [Shape(128, 4, 4, 50257, 2), Shape(256, 4, 4, 8192, 4), Shape(768, 12, 12, 50257, 1)]
+_PRODUCT_SIZE = 8192 if ON_GPU else 2048
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks step", description=__doc__)
+    parser.add_argument("--shapes", type=int, nargs="+", choices=[1, 2, 3], default=[1, 3] if ON_GPU else [1, 2, 3])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--no-compile", action="store_true", help="for a machine with no compiler")
+    args = parser.parse_args(arguments)
+    say(f"{device_name(DEVICE)}, {torch.get_num_threads()} threads, {PRECISION}, sequences of {SEQ_LEN:,} tokens")
+    with workspace() as scratch:
+        for shape in (SHAPES[number - 1] for number in args.shapes):
+            if ON_GPU:  # a CPU's batch would measure only the launching of kernels
+                shape = shape._replace(batch=16 if torch.cuda.get_device_properties(0).total_memory > 60e9 else 2)
+            compare(shape, scratch, args.rounds, [False] if args.no_compile else [False, True])
+
+
+def compare(shape: Shape, scratch: Path, rounds: int, compiling: list[bool]) -> None:
+    size = ModelSize.of(shape.save_model(scratch))
+    contestants = [
+        Contestant(with_tinyds, scratch, shape.batch, None, {}),
+        Contestant(large_product),
+        *(Contestant(with_a_plain_loop, scratch, shape.batch, compiled) for compiled in compiling),
+    ]
+    ours, product, *plain = take_turns(contestants, 2, rounds)
+    best, tokens = min(plain, key=median_seconds), STEPS_PER_TURN * shape.batch * SEQ_LEN
+
+    def figures(turns: list[Turn]) -> str:
+        return f"{tokens / median_seconds(turns):,.0f} tokens/s, peak {turns[-1].peak_bytes / 1e6:,.0f} MB"
+
+    # Only the causal half of attention is work that must be done. MFU, by convention, counts all of it.
+    flops = size.flops_per_token(SEQ_LEN // 2) * tokens / median_seconds(ours)
+    ceiling = 2 * _PRODUCT_SIZE**3 * STEPS_PER_TURN / statistics.median(turn.seconds for turn in product)
+    peak = peak_flops(device_name(DEVICE), PRECISION)
+    mfu = f"; MFU {size.flops_per_token(SEQ_LEN) * tokens / median_seconds(ours) / peak:.0%}" if peak else ""
+    gap = max(abs(one.result[0] - other.result[0]) for one, other in zip(ours, best, strict=True))
+    say(f"\n{shape}")
+    show_facts(
+        [
+            *(
+                (f"plain, {'compiled' if c else 'eager'}", figures(turns))
+                for c, turns in zip(compiling, plain, strict=True)
+            ),
+            ("tinyds", figures(ours)),
+            ("speed-up", spread(speed_ups(ours, best))),
+            ("memory", f"{ours[-1].peak_bytes / best[-1].peak_bytes:.2f} of the faster baseline's"),
+            ("GFLOP/s", f"{flops / 1e9:,.0f}, {flops / ceiling:.0%} of a large product's {ceiling / 1e9:,.0f}{mfu}"),
+            ("losses differ by", f"{gap:.1e} at most"),
+        ]
+    )
+
+
+def large_product(clock: Clock) -> None:
+    left, right, out = torch.randn(3, _PRODUCT_SIZE, _PRODUCT_SIZE, dtype=DTYPES[PRECISION], device=DEVICE)
+    while True:
+        for _ in range(STEPS_PER_TURN):
+            torch.mm(left, right.T, out=out)
+        clock.end_turn()

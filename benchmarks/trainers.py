@@ -1,0 +1,150 @@
+"""The same GPT-2, from the same weights, on the same batches: under tinyds, a plain loop, and Trainer."""
+
+import itertools
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import tinyds
+from benchmarks.contest import DEVICE, ON_GPU, Clock
+from tinyds.data.order import SampleOrder
+from tinyds.data.packed import PackedFolder
+from tinyds.files import bundled
+from tinyds.hardware import DTYPES, choose_precision
+from tinyds.launcher import Launch
+from tinyds.run.meter import Meter
+
+SEQ_LEN, RATE, SEED = 1024, 6e-4, 0
+STEPS_PER_TURN = 10 if ON_GPU else 1
+PRECISION = choose_precision("auto", DEVICE)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class Shape(NamedTuple):
+    width: int
+    layers: int
+    heads: int
+    vocabulary: int
+    batch: int
+
+    def __str__(self) -> str:
+        return f"{self.width} x {self.layers}, vocabulary {self.vocabulary:,}, batch {self.batch}"
+
+    def save_model(self, scratch: Path) -> Any:
+        sizes = {"n_embd": self.width, "n_layer": self.layers, "n_head": self.heads, "vocab_size": self.vocabulary}
+        config = transformers.GPT2Config(activation_function="gelu", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, **sizes)
+        torch.manual_seed(SEED)
+        model = transformers.GPT2LMHeadModel(config)
+        model.save_pretrained(scratch / "model")
+        return model
+
+
+def batches(scratch: Path, size: int) -> Iterator[torch.Tensor]:
+    stream = PackedFolder(scratch / "data").stream("train")
+    order = SampleOrder([stream.samples(SEQ_LEN)], [1], SEED)
+    for first in itertools.count(0, size):
+        yield torch.stack([torch.from_numpy(stream.window(order[first + row][1], SEQ_LEN)) for row in range(size)])
+
+
+def settings(scratch: Path, batch: int, **training: Any) -> dict[str, Any]:
+    ranks = Launch.from_environment().size
+    constants = {"learning_rate": RATE, "lr_scheduler_type": "constant", "weight_decay": 0, "seed": SEED}
+    sizes = {"global_batch_size": batch, "per_device_train_batch_size": batch // ranks, "max_steps": 1000}
+    output = {
+        "eval_steps": 0,
+        "save_steps": 0,
+        "output_dir": str(scratch / f"run-{os.environ.get('MASTER_PORT', os.getpid())}"),
+    }
+    return {
+        "model.pretrained": str(scratch / "model"),
+        "data.path": str(scratch / "data"),
+        "training": constants | sizes | output | training,
+    }
+
+
+def with_tinyds(clock: Clock, scratch: Path, batch: int, ds_config: str | None, training: dict[str, Any]) -> None:
+    """The whole loop of `tinyds train` is timed, its logging included."""
+    record = Meter.record
+
+    def record_and_pause(meter: Meter, stats: Any) -> None:
+        record(meter, stats)
+        if meter.step % STEPS_PER_TURN == 0:
+            clock.end_turn(stats.loss.item())
+
+    with mock.patch.object(Meter, "record", record_and_pause), mock.patch("tinyds.report.console.warn"):
+        tinyds.train(settings(scratch, batch, **training), ds_config=ds_config)
+
+
+def with_a_plain_loop(clock: Clock, scratch: Path, batch: int, compiled: bool) -> None:
+    torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
+    model = transformers.GPT2LMHeadModel.from_pretrained(scratch / "model").to(DEVICE).train()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.95), weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE.type, enabled=PRECISION == "fp16")
+
+    def loss_of(windows: torch.Tensor) -> torch.Tensor:
+        logits = model(windows[:, :-1], use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+    for step, windows in enumerate(batches(scratch, batch), 1):
+        with torch.autocast(DEVICE.type, DTYPES[PRECISION]) if PRECISION != "fp32" else torch.enable_grad():
+            loss = forward(windows.pin_memory().to(DEVICE, non_blocking=True) if ON_GPU else windows)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        if step % STEPS_PER_TURN == 0:
+            clock.end_turn(loss.item())
+
+
+def with_trainer(clock: Clock, scratch: Path, batch: int) -> None:
+    """Under the same ds_config, with the same share of the cores."""
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # DeepSpeed builds an op with ninja
+    launch = Launch.from_environment()
+    torch.set_num_threads(launch.thread_share() or torch.get_num_threads())
+    windows = torch.cat(list(itertools.islice(batches(scratch, batch), 100)))
+
+    class Timed(transformers.Trainer):
+        def compute_loss(self, model: Any, inputs: dict[str, torch.Tensor], **_: Any) -> torch.Tensor:
+            assert self.is_deepspeed_enabled and self.args.world_size == launch.size
+            targets = inputs["labels"]
+            self.loss = model(inputs["input_ids"], labels=targets, shift_labels=targets, use_cache=False).loss
+            return self.loss
+
+        def _get_train_sampler(self, *_: Any) -> Any:
+            return torch.utils.data.SequentialSampler(windows)
+
+    class Pause(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            clock.end_turn(trainer.loss.item())
+
+    arguments = transformers.TrainingArguments(
+        tempfile.mkdtemp(dir=scratch),
+        deepspeed=str(bundled("ds_configs") / "z2.json"),
+        per_device_train_batch_size=batch // launch.size,
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        optim="adamw_torch_fused",
+        bf16=PRECISION == "bf16",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        dataloader_pin_memory=ON_GPU,
+    )
+    model = transformers.GPT2LMHeadModel.from_pretrained(scratch / "model")
+    rows = [{"input_ids": window[:-1], "labels": window[1:]} for window in windows]
+    trainer = Timed(model, arguments, train_dataset=rows, callbacks=[Pause()])
+    trainer.model_accepts_loss_kwargs = False
+    trainer.train()

@@ -1,0 +1,82 @@
+import os
+import shutil
+
+import pytest
+from support import runs
+
+import tinyds
+
+
+def pytest_configure(config):
+    """Before any library reads them. The default tests use neither the network nor a GPU."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    if config.option.markexpr != "slow":
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stories")
+    train, validation, test = (
+        runs.write_jsonl(folder / f"{seed}.jsonl", runs.stories(count, seed)) for seed, count in enumerate((150, 13, 5))
+    )
+    return tinyds.prep(
+        train, out=folder / "packed", tokenizer="bpe:301", block_size=32, validation=validation, test=test
+    )
+
+
+@pytest.fixture(scope="session")
+def other_data(data, tmp_path_factory):
+    """Other text, with the same tokenizer."""
+    folder = tmp_path_factory.mktemp("other")
+    text = runs.write_jsonl(folder / "text.jsonl", [story.upper() for story in runs.stories(40, 9)])
+    return tinyds.prep(text, out=folder / "shouting", tokenizer=data / "tokenizer", block_size=32, validation=0.2)
+
+
+@pytest.fixture(scope="session")
+def foreign_data(tmp_path_factory):
+    """Another tokenizer of the same size."""
+    folder = tmp_path_factory.mktemp("foreign")
+    text = runs.write_jsonl(folder / "text.jsonl", [story[::-1] for story in runs.stories(100, 3)])
+    return tinyds.prep(text, out=folder / "packed", tokenizer="bpe:301", block_size=32)
+
+
+@pytest.fixture(scope="session")
+def stock_model(data, tmp_path_factory):
+    """A Llama with a tied head, made and saved by transformers alone."""
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    folder, tokenizer = tmp_path_factory.mktemp("stock"), AutoTokenizer.from_pretrained(data / "tokenizer")
+    fields = {key.removeprefix("model."): value for key, value in runs.TINY_MODEL.items()} | {"num_hidden_layers": 3}
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.1, **fields)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def undisturbed(data, tmp_path_factory):
+    """The tiny run, finished in one go by one process. Not to be changed."""
+    run = tmp_path_factory.mktemp("undisturbed") / "run"
+    runs.start(data, run).succeed()
+    return run
+
+
+@pytest.fixture
+def finished(undisturbed, tmp_path):
+    return shutil.copytree(undisturbed, tmp_path / "finished")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its status, output and error output."""
+    from tinyds.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(word) for word in arguments]), *capsys.readouterr()
+
+    return run

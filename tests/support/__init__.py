@@ -1,0 +1,1 @@
+"""What the tests share: real ranks, faults, and independent references."""

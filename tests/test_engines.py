@@ -1,0 +1,136 @@
+"""One config gives the same curve on every engine, and it is the curve of a plain PyTorch loop."""
+
+import functools
+import json
+
+import pytest
+import torch
+from pytest import approx
+from safetensors.torch import load_file
+from support import faults, reference
+from support.runs import ENGINES, checkpoint, curve, rows, start
+from transformers import AutoModelForCausalLM
+
+plain_loop = functools.cache(reference.plain_loop)
+
+
+@pytest.fixture
+def from_stock(data, stock_model, tmp_path):
+    def train(engine, **changes):
+        model = {"model.pretrained": stock_model}
+        start(data, tmp_path / engine, engine, model=model, **{"save_steps": 0} | changes).succeed()
+        return tmp_path / engine
+
+    return train
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_fp32_follows_a_plain_loop(engine, from_stock, stock_model, data):
+    run = from_stock(engine, log_layer_norms=True)
+    expected, model = plain_loop(stock_model, data)
+    assert min(expected["train/grad_norm"]) > 0.5, "clipping must be at work"
+    assert max(expected["train/zero_grad_fraction"]) > 1e-3
+    for tag, values in expected.items():
+        assert curve(run, tag) == approx(values, abs=2e-4 if "fraction" in tag else 1e-4), tag
+
+    final = AutoModelForCausalLM.from_pretrained(run / "final")
+    assert final.lm_head.weight is final.model.embed_tokens.weight
+    torch.testing.assert_close(final.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
+    for kind, split in (("eval", "validation"), ("test", "test")):
+        tokens, results = reference.tokens_of(data, split), json.loads((run / f"{kind}_results.json").read_text())
+        assert results["tokens"] == len(tokens) - 1
+        assert results["loss"] == approx(reference.split_loss(final, tokens, 32), abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "z1", "z2", "z3", "z2_offload"])
+def test_bf16_with_tied_layers_and_recomputation_follows_a_plain_loop(engine, from_stock, stock_model, data):
+    run = from_stock(engine, precision="bf16", gradient_checkpointing=True, **{"model.tied_layers": "{2: 0}"})
+    expected, _ = reference.plain_loop(stock_model, data, tied_layers={2: 0})
+    assert curve(run) == approx(expected["train/loss"], abs=1e-2)
+    assert curve(run) != approx(expected["train/loss"], abs=1e-5), "bf16 must be at work"
+    assert curve(run, "train/grad_norm") == approx(expected["train/grad_norm"], rel=3e-2)
+    for path in checkpoint(run, 8).glob("*.safetensors"):
+        for tensor in load_file(path).values():
+            assert tensor.dtype == torch.float32 and not torch.equal(tensor, tensor.bfloat16().float())
+
+
+@pytest.mark.parametrize("engine", ["single", "fsdp", "z2", "z3"])
+def test_tied_layers_hold_across_a_resume_and_open_in_transformers(engine, data, stock_model, tmp_path):
+    model = {"model.pretrained": stock_model, "model.tied_layers": "{2: 0}"}
+    start(data, tmp_path, "z1", model=model, stop_at_step=3).succeed()
+    start(data, tmp_path, engine, model=model).succeed()
+    expected, tied = reference.plain_loop(stock_model, data, tied_layers={2: 0})
+    assert curve(tmp_path) == approx(expected["train/loss"], abs=1e-4)
+    final = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+    torch.testing.assert_close(final.state_dict(), tied.state_dict(), atol=1e-4, rtol=0)
+    first, _, last = final.model.layers
+    assert torch.equal(first.mlp.up_proj.weight, last.mlp.up_proj.weight)
+    assert not torch.equal(first.input_layernorm.weight, last.input_layernorm.weight)
+
+
+def test_muon_follows_torchs_own_and_is_the_same_on_every_engine(from_stock, stock_model, data):
+    alone = curve(from_stock("single", optim="muon"))
+    assert alone == approx(plain_loop(stock_model, data, "muon")[0]["train/loss"], abs=5e-3)  # torch's is in bf16
+    assert alone != approx(plain_loop(stock_model, data)[0]["train/loss"], abs=5e-2)
+    for engine, ranks in (("ddp", 2), ("fsdp", 3), ("z1", 2), ("z2_offload", 2), ("z3", 3)):
+        assert curve(from_stock(engine, ranks=ranks, optim="muon")) == approx(alone, abs=1e-4), engine
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [
+        (4, {"fsdp_shard_size": 2, "per_device_train_batch_size": 1}),
+        (2, {"fsdp_reshard_after_forward": False}),
+        (1, {}),
+    ],
+)
+def test_other_fsdp_layouts_give_the_same_curve(ranks, changes, data, undisturbed, tmp_path):
+    start(data, tmp_path, "fsdp", ranks, stop_at_step=5, **changes).succeed()
+    start(data, tmp_path).succeed()
+    for tag in ("train/loss", "train/grad_norm", "eval/loss"):
+        assert curve(tmp_path, tag) == approx(curve(undisturbed, tag), abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["single", "ddp", "fsdp", "z2", "z3"])
+def test_fp16_backs_off_from_an_overflow_and_then_grows_its_scale(engine, data, tmp_path):
+    planted = [faults.DeepSpeedAcceptsFp16(), faults.poisoned_losses(1, effect=faults.overflow)]
+    scaled = {"precision": "fp16", "loss_scale": 1024, "loss_scale_window": 3}
+    start(data, tmp_path, engine, faults=planted, stop_at_step=3, **scaled).succeed()
+    start(data, tmp_path, "fsdp", **scaled).succeed()
+    assert curve(tmp_path, "train/loss_scale") == [512, 512, 512, 1024, 1024, 1024, 2048, 2048]
+    assert curve(tmp_path, "train/skipped_steps") == [1] * 8
+
+    exact = tmp_path / "exact"
+    start(data, exact, faults=[faults.poisoned_losses(1)], save_steps=0).succeed()
+    assert curve(tmp_path) == approx(curve(exact), abs=5e-3)
+    assert curve(tmp_path, "train/grad_norm") == approx(curve(exact, "train/grad_norm"), rel=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_that_is_not_finite_on_one_rank_is_skipped_by_all(precision, data, tmp_path):
+    """The second step is spoilt. All engines must then go on from the weights and moments of the first."""
+    curves = {}
+    for engine in ("ddp", "fsdp", "z1", "z2", "z3", "z2_offload", "z3_offload")[:: 1 if precision == "fp32" else 2]:
+        run, spoilt = tmp_path / engine, [faults.poisoned_losses(5, rank=1)]
+        job = start(data, run, engine, faults=spoilt, precision=precision, max_steps=4, save_steps=0).succeed()
+        assert "1 step(s) skipped" in job.output
+        assert curve(run, "train/skipped_steps") == [0, 1, 1, 1] and "train/loss" not in rows(run)[1]
+        assert json.loads((checkpoint(run, 4) / "trainer_state.json").read_text())["optimizer_updates"] == 3
+        curves[engine] = curve(run)
+        assert curves[engine] == approx(curves["ddp"], abs=1e-4 if precision == "fp32" else 1e-2), engine
+
+
+def test_the_logged_loss_is_the_mean_since_the_last_line_even_across_a_pause(data, undisturbed, tmp_path):
+    start(data, tmp_path, "ddp", logging_steps=3, stop_at_step=5).succeed()
+    start(data, tmp_path, logging_steps=3).succeed()
+    each = curve(undisturbed)
+    assert curve(tmp_path) == approx([sum(each[:3]) / 3, sum(each[3:6]) / 3, sum(each[6:]) / 2], abs=1e-5)
+
+
+def test_a_rank_with_no_evaluation_window_does_not_hang_the_others(data, tmp_path):
+    start(data, tmp_path, "z3", max_eval_tokens=32, eval_steps=1, max_steps=2).succeed()
+    model = AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path, 2))
+    assert curve(tmp_path, "eval/loss")[-1] == approx(
+        reference.split_loss(model, reference.tokens_of(data, "validation"), 32)
+    )
+    assert len(curve(tmp_path, "eval/loss")) == 2

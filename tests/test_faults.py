@@ -1,0 +1,251 @@
+"""Kills, signals, damage and full disks, dealt to real processes."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+from pytest import approx
+from support import faults
+from support.faults import STEP, Fault
+from support.jobs import Job, wait_until
+from support.runs import assert_each_step_once, checkpoint, curve, flip_a_byte, saved_steps, settings, start, words
+
+import tinyds
+from tinyds.checkpoint.checkpoint import Checkpoint
+from tinyds.checkpoint.shelf import Shelf
+
+WRITER = "tinyds.checkpoint.writer"
+
+
+def assert_ends_on_the_curve(run, undisturbed):
+    assert curve(run) == approx(curve(undisturbed), abs=1e-4)
+    assert_each_step_once(run, 8)
+    assert (run / "final/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("engine", "fault", "resumes_from"),
+    [
+        ("z2", Fault(STEP, [6], faults.kill, rank=1), (2, 4)),
+        ("single", Fault("tinyds.sharding:Sharding.collect", [70], faults.kill), (2,)),  # while copying
+        ("fsdp", Fault(f"{WRITER}:save_file", [3], faults.kill, rank=1), (2,)),  # between a rank's files
+        ("z3", Fault(f"{WRITER}:CheckpointWriter._write_share", [2], faults.kill), (2,)),  # with all tensors written
+        ("single", Fault(f"{WRITER}:checksums_file", [2], faults.kill), (2,)),  # while committing
+        ("single", Fault("pathlib:Path.rename", [2], faults.kill), (4,)),  # once whole, before pruning
+        ("single", Fault("pathlib:Path.rename", [3], faults.kill), (4,)),  # while pruning
+        ("single", Fault("shutil:copyfile", [2], faults.kill), (8,)),  # while writing the final model
+        ("single", Fault("tinyds.run.session:write_json", [1], faults.kill), (8,)),  # between the results files
+    ],
+)
+def test_a_kill_loses_only_the_steps_since_the_last_checkpoint(
+    engine, fault, resumes_from, data, undisturbed, tmp_path
+):
+    killed = start(data, tmp_path, engine, faults=[fault], save_total_limit=1).wait()
+    assert -signal.SIGKILL in killed.statuses and 0 not in killed.statuses, killed.output
+    assert saved_steps(tmp_path)[-1] in resumes_from
+    job = start(data, tmp_path, save_total_limit=1).succeed()
+    assert "warning" not in job.output
+    assert_ends_on_the_curve(tmp_path, undisturbed)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000008"]
+
+
+@pytest.mark.slow
+def test_soak_a_hundred_random_kills_end_on_the_undisturbed_curve(data, tmp_path):
+    draw, run, long = random.Random(0), tmp_path / "run", {"max_steps": 1200, "eval_steps": 50, "save_total_limit": 2}
+    long |= {"learning_rate": 1e-3, "per_device_train_batch_size": ...}
+    for _ in range(100):
+        engine, ranks = draw.choice([("single", 1), ("ddp", 2), ("fsdp", 2), ("z1", 2), ("z2", 2), ("z3", 2)])
+        before = saved_steps(run)[-1:]
+        job = start(data, run, engine, ranks, **long)
+        # Most kills land among the steps and saves; the rest land in start-up and resume.
+        if draw.random() < 0.8:
+            wait_until(lambda job=job: " loss " in job.output, "a step")
+        time.sleep(draw.uniform(0, 0.3 if " loss " in job.output else 1.5))
+        draw.choice(job.processes).kill()
+        assert 0 not in job.wait().statuses and "set aside" not in job.output, job.output
+        assert saved_steps(run)[-1:] >= before
+    assert saved_steps(run)[-1] > 100
+    start(data, run, **long).succeed()
+    start(data, tmp_path / "calm", **long).succeed()
+    assert curve(run) == approx(curve(tmp_path / "calm"), abs=1e-4)
+    assert_each_step_once(run, 1200)
+
+
+def test_damage_to_any_file_is_named(finished):
+    path = checkpoint(finished, 8)
+    for file in sorted(path.iterdir()):
+        sound = file.read_bytes()
+        for harm in (flip_a_byte, lambda file: file.write_bytes(file.read_bytes()[:-1]), lambda file: file.unlink()):
+            harm(file)
+            assert file.name in Checkpoint(path).damage()[0]
+            file.write_bytes(sound)
+    checksums = path / "checksums.sha256"
+    sound = checksums.read_bytes()
+    for at in range(len(sound)):
+        for harmed in (sound[:at], sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :]):
+            checksums.write_bytes(harmed)
+            assert Checkpoint(path).damage()
+    checksums.write_bytes(sound)
+    assert Checkpoint(path).damage() == []
+
+
+def test_all_ranks_fall_back_past_damaged_checkpoints(data, undisturbed, finished):
+    flip_a_byte(checkpoint(finished, 8) / "optimizer.safetensors")
+    (checkpoint(finished, 6) / "model.safetensors").unlink()
+    job = start(data, finished, "z2").succeed()
+    assert job.output.count("step-00000008/optimizer.safetensors") == 1
+    assert (
+        "step-00000006/model.safetensors is missing" in job.output and f"from {checkpoint(finished, 4)}" in job.output
+    )
+    assert checkpoint(finished, 8).with_suffix(".damaged").is_dir()
+    assert_ends_on_the_curve(finished, undisturbed)
+
+
+def test_with_no_usable_checkpoint_the_run_stops_rather_than_starting_over(data, tmp_path):
+    tinyds.train(settings(data, tmp_path, stop_at_step=2))
+    flip_a_byte(checkpoint(tmp_path, 2) / "model.safetensors")
+    for _ in range(2):
+        with pytest.raises(tinyds.TinydsError, match=r"no checkpoint .* is usable"):
+            tinyds.train(settings(data, tmp_path))
+    assert len(curve(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("engine", "rank", "number"), [("z2", 1, signal.SIGTERM), ("fsdp", 0, signal.SIGINT), ("z3", 1, signal.SIGUSR1)]
+)
+def test_a_signal_to_one_rank_makes_all_save_and_exit(engine, rank, number, data, undisturbed, tmp_path):
+    repeats = [signal.SIGTERM] * 2  # as from a launcher, which must not be taken for a second Ctrl-C
+    job = start(data, tmp_path, engine, faults=[Fault(STEP, [3], faults.sends(number, *repeats), rank)]).succeed()
+    assert saved_steps(tmp_path) == [2, 3] and job.output.count("Paused at step 3") == 1
+    tinyds.train(settings(data, tmp_path))
+    assert_ends_on_the_curve(tmp_path, undisturbed)
+
+
+def test_a_second_ctrl_c_quits_at_once(data, tmp_path):
+    job = start(data, tmp_path, "ddp", faults=[Fault(STEP, [1], faults.sends(signal.SIGINT, signal.SIGINT))]).wait()
+    assert job.statuses == [1, 1] and saved_steps(tmp_path) == [] and "Traceback" not in job.output
+
+
+def test_a_stop_file_and_max_minutes_pause_a_run(data, undisturbed, tmp_path):
+    job = start(data, tmp_path, "fsdp", faults=[Fault(STEP, [3], faults.touches(tmp_path / "STOP"))]).succeed()
+    assert saved_steps(tmp_path)[-1] == 3 and "STOP" in job.output
+    job = start(data, tmp_path, "z1", max_minutes=1e-6).succeed()
+    assert saved_steps(tmp_path)[-1] == 4 and "max_minutes" in job.output
+    tinyds.train(settings(data, tmp_path))
+    assert_ends_on_the_curve(tmp_path, undisturbed)
+
+
+@pytest.mark.parametrize(
+    ("engine", "fault", "phrase"),
+    [
+        ("single", faults.FileSizeLimit(), "Earlier checkpoints are intact"),
+        ("z2", Fault(f"{WRITER}:save_file", [1], faults.full_disk, rank=1), "No space left on device"),
+        ("fsdp", Fault("tinyds.report.metrics:MetricsFile.append", [1], faults.full_disk), "the disk is full"),
+    ],
+)
+def test_a_full_disk_is_a_clear_error_that_costs_no_checkpoint(engine, fault, phrase, data, undisturbed, tmp_path):
+    tinyds.train(settings(data, tmp_path, stop_at_step=2))
+    start(data, tmp_path, engine, faults=[fault], save_total_limit=1).fail(1, phrase)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000002"]
+    tinyds.train(settings(data, tmp_path))
+    assert_ends_on_the_curve(tmp_path, undisturbed)
+
+
+def test_pruning_keeps_the_newest_the_best_and_other_peoples_files(finished):
+    (checkpoint(finished, 2) / "notes.txt").write_text("mine")
+    (finished / "checkpoints/step-by-step").mkdir()
+    Shelf(finished / "checkpoints").prune(1, {2: 3.0, 4: 1.0, 8: 2.0})
+    assert saved_steps(finished) == [4, 8] and (finished / "checkpoints/step-by-step").is_dir()
+    assert [path.read_text() for path in finished.rglob("notes.txt")] == ["mine"]
+
+
+def test_the_best_checkpoint_outlives_a_resume_that_gets_worse(data, finished):
+    tinyds.train(
+        settings(data, finished, max_steps=16, learning_rate=5, lr_scheduler_type="constant", save_total_limit=1)
+    )
+    assert saved_steps(finished) == [8, 16]
+
+
+def test_a_run_of_bad_steps_stops_the_job(data, tmp_path):
+    spoilt = [faults.poisoned_losses(*range(7, 99), rank=1)]
+    start(data, tmp_path, "z2", faults=spoilt, max_skipped_steps=3, eval_steps=0).fail(1, "3 steps in a row")
+    assert Checkpoint(checkpoint(tmp_path, 2)).damage() == []
+
+
+def test_weights_that_are_not_finite_are_never_saved(data, tmp_path):
+    tinyds.train(settings(data, tmp_path, stop_at_step=2))
+    start(data, tmp_path, "fsdp", learning_rate=1e300, stop_at_step=3).fail(1, "is not finite at step 3")
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_a_live_run_refuses_a_second_job_and_a_dead_one_does_not(data, tmp_path):
+    first = start(data, tmp_path, faults=[Fault(STEP, [1], faults.sends(signal.SIGSTOP))])
+    wait_until((tmp_path / "metrics.jsonl").exists, "the first job")
+    start(data, tmp_path, "ddp").fail(2, "another job is training")
+    first.processes[0].kill()
+    first.wait()
+    assert tinyds.train(settings(data, tmp_path)).finished
+
+
+def test_somebody_elses_files_are_never_touched(data, tmp_path):
+    (tmp_path / "train.log").write_text("mine")
+    (tmp_path / "config.yaml").write_text("mine too")
+    with pytest.raises(tinyds.UserError, match=r"would overwrite its config\.yaml"):
+        tinyds.train(settings(data, tmp_path))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.yaml", "train.log"]
+    (tmp_path / "config.yaml").unlink()
+    tinyds.train(settings(data, tmp_path))
+    assert (tmp_path / "train.log").read_text() == "mine"
+
+
+def test_a_crash_on_one_rank_ends_the_job_with_that_ranks_error(data, tmp_path):
+    job = start(data, tmp_path, "z3", 3, faults=[Fault(STEP, [3], faults.crash, rank=2)]).wait()
+    assert job.statuses == [1, 1, 1] and job.output.count("Traceback") == 1
+    assert "rank 2 failed" in job.output and "the fault that was planted" in job.output
+
+
+def test_a_rank_that_is_stuck_leaves_when_another_dies(data, tmp_path):
+    """As it would be inside NCCL, which does not notice."""
+    planted = [Fault(STEP, [1], faults.hang, rank=0), Fault(STEP, [1], faults.kill, rank=1)]
+    job = start(data, tmp_path, "ddp", faults=planted).wait()
+    assert job.statuses == [1, -signal.SIGKILL] and "rank 1 died" in job.output
+
+
+def test_running_out_of_memory_names_the_settings_to_change(data, tmp_path):
+    job = start(data, tmp_path, "fsdp", faults=[faults.poisoned_losses(2, rank=1, effect=faults.exhaust_memory)])
+    job.fail(1, "rank 1 ran out of memory", "per_device_train_batch_size", "gradient_checkpointing")
+
+
+def test_a_run_folder_that_the_ranks_do_not_share_is_noticed_at_start_up(data, tmp_path):
+    nodes = [tmp_path / "node0", tmp_path / "node1"]
+    for node in nodes:
+        node.mkdir()
+    Job("train", *words(settings(data, "run")), ranks=2, folders=nodes).fail(2, "all nodes share")
+
+
+def test_opening_files_runs_no_code_and_follows_no_path_out(data, finished, tmp_path, cli):
+    escaping = shutil.copytree(data, tmp_path / "data")
+    manifest = json.loads((escaping / "manifest.json").read_text())
+    manifest["splits"]["train"]["shards"][0]["file"] = os.path.relpath(data / "train-00000.npy", escaping)
+    (escaping / "manifest.json").write_text(json.dumps(manifest))
+    assert "leads out of it" in cli("inspect", escaping)[2]
+
+    weights = checkpoint(finished, 8) / "model.safetensors"
+    weights.symlink_to(weights.rename(tmp_path / "elsewhere"))
+    assert "leads out of it" in cli("generate", checkpoint(finished, 8))[2]
+
+    (finished / "final/model.safetensors").unlink()
+    (finished / "final/model.safetensors.index.json").write_text('{"weight_map": {"a": "../../elsewhere"}}')
+    assert "is not in it" in cli("generate", finished / "final")[2]
+
+    witness = tmp_path / "ran"
+    (tmp_path / "config.yaml").write_text(f"training: !!python/object/apply:os.mkdir [{witness}]")
+    assert cli("plan", "--config", tmp_path / "config.yaml")[0] == 2
+    (custom := tmp_path / "custom").mkdir()
+    (custom / "code.py").write_text(f"import os; os.mkdir({str(witness)!r})")
+    (custom / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}')
+    assert cli("eval", custom, "--data", data)[0] == 2 and not witness.exists()

@@ -1,0 +1,141 @@
+"""The real `deepspeed` and `torchrun`, on loopback. Each launch takes a while, so each test shows several things."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from pytest import approx
+from support.jobs import ROOT, TIMEOUT, free_port, wait_until
+from support.runs import assert_each_step_once, curve, saved_steps, settings, words
+
+import tinyds
+
+BIN = Path(sys.executable).parent
+TRAIN = ROOT / "launch/train.py"
+LOOPBACK = ("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def launch(launcher, *arguments):
+        log = tmp_path / f"launcher-{len(started)}.log"
+        with log.open("w") as file:
+            command = [BIN / launcher, *map(str, arguments)]
+            started.append(subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True))
+        started[-1].log = log
+        return started[-1]
+
+    yield launch
+    for process in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                each.kill()
+        process.wait()
+
+
+def succeed(*processes):
+    for process in processes:
+        assert process.wait(TIMEOUT) == 0, process.log.read_text()
+    return processes[0].log.read_text()
+
+
+def test_two_nodes_train_save_and_resume_under_both_launchers(launch, data, undisturbed, tmp_path):
+    run, hostfile, port = tmp_path / "run", tmp_path / "hostfile", free_port()
+    hostfile.write_text("localhost slots=1\n127.0.0.1 slots=1\n")
+    nodes = ("--hostfile", hostfile, "--no_ssh", "--master_addr", "127.0.0.1", "--master_port", port)
+    train = ("--module", "tinyds", "train", "--deepspeed", "z2", *words(settings(data, run, stop_at_step=3)))
+    output = succeed(*(launch("deepspeed", *nodes, "--node_rank", node, *train) for node in (0, 1)))
+    in_workers = output.partition("spawned with command")[2].splitlines()[1:]
+    assert "ZeRO-2 on 2 x CPU" in output and all("launch.py" in line for line in in_workers if line.startswith("["))
+
+    nodes = ("--nnodes", 2, *LOOPBACK, "--master-port", free_port())
+    train = ("-m", "tinyds", "train", *words(settings(data, run, fsdp_shard_size="node")))
+    assert "FSDP2 on 2 x CPU" in succeed(*(launch("torchrun", *nodes, "--node-rank", node, *train) for node in (0, 1)))
+    assert curve(run) == approx(curve(undisturbed), abs=1e-4)
+
+
+def has_logged(run, step):
+    return (run / "metrics.jsonl").exists() and f'"step": {step},' in (run / "metrics.jsonl").read_text()
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def kill_and_see_the_ranks_save(process, run):
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    try:
+        wait_until(lambda: all(map(is_gone, descendants)), "the ranks to leave")
+    finally:
+        for orphan in (each for each in descendants if not is_gone(each)):
+            orphan.kill()
+    assert "the launcher died" in process.log.read_text()
+    assert_each_step_once(run, saved_steps(run)[-1])
+
+
+def test_when_the_top_deepspeed_process_dies_the_ranks_save_and_leave(launch, data, tmp_path):
+    endless = words(settings(data, tmp_path / "run", max_steps=10**6, save_steps=0, eval_steps=0))
+    process = launch("deepspeed", "--num_gpus", 2, "--master_port", free_port(), TRAIN, *endless)
+    wait_until(lambda: has_logged(tmp_path / "run", 2), "two steps")
+    kill_and_see_the_ranks_save(process, tmp_path / "run")
+
+
+def test_torchrun_restarts_after_a_kill_and_its_own_death_leaves_no_orphans(launch, data, tmp_path):
+    run, endless = tmp_path / "run", {"max_steps": 10**6, "eval_steps": 0, "lr_scheduler_type": "constant"}
+    restarting = ("--nproc-per-node", 2, "--max-restarts", 1, *LOOPBACK, "--master-port", free_port())
+    process = launch("torchrun", *restarting, TRAIN, "--ds_config", "z1", *words(settings(data, run, **endless)))
+    wait_until(lambda: saved_steps(run), "a checkpoint")
+    psutil.Process(process.pid).children()[-1].kill()
+    wait_until(lambda: "resuming" in process.log.read_text(), "the restart")
+    later = saved_steps(run)[-1] + 3
+    wait_until(lambda: has_logged(run, later), "more steps")
+    kill_and_see_the_ranks_save(process, run)
+    tinyds.train(settings(data, tmp_path / "calm", stop_at_step=later, **endless))
+    assert curve(run)[:later] == approx(curve(tmp_path / "calm"), abs=1e-4)
+
+
+@pytest.mark.parametrize(("status", "finished", "requeued"), [(0, False, True), (0, True, False), (1, False, False)])
+def test_the_slurm_script_requeues_a_paused_run_only(status, finished, requeued, tmp_path):
+    """With stand-ins for Slurm's commands, which record how they were called."""
+    for name, body in (
+        ("srun", f'echo "$@" > srun.args; exit {status}'),
+        ("scontrol", 'echo "$@" | tee -a scontrol.args'),
+    ):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    if finished:
+        (tmp_path / "run").mkdir()
+        (tmp_path / "run/train_results.json").touch()
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_NTASKS": "2", "PATH": f"{tmp_path}:{os.defpath}"}
+    script = subprocess.run(["bash", ROOT / "launch/slurm.sbatch", "run", "--config", "fast"], cwd=tmp_path, env=slurm)
+    assert script.returncode == status
+    assert "--config fast training.output_dir=run" in (tmp_path / "srun.args").read_text()
+    assert ("requeue 7" in (tmp_path / "scontrol.args").read_text()) == requeued
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_preps_and_trains_under_zero(source, tmp_path):
+    def run(*command, **environment):
+        subprocess.run(list(map(str, command)), cwd=tmp_path, env=os.environ | environment, check=True)
+
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", package)
+    assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"tinyds", "bin"}
+    installed = {"PYTHONPATH": str(tmp_path / "site"), "CXX": "/no/compiler"}
+    run(sys.executable, "-c", "import tinyds; assert '/site/' in tinyds.__file__", **installed)
+    run(sys.executable, "-m", "tinyds", "prep", **installed)
+    train = ("--module", "tinyds", "train", "--ds_config", "z2", "--config", "fast", "training.max_steps=3")
+    run(BIN / "deepspeed", "--master_port", free_port(), *train, **installed)
+    assert (tmp_path / "runs/default/final/model.safetensors").exists()

@@ -1,0 +1,169 @@
+"""Our loss is the stock model's, on any dense architecture."""
+
+import json
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from support import reference
+from transformers import AutoModelForCausalLM
+
+from tinyds import UserError
+from tinyds.config.schema import ModelSettings
+from tinyds.data.loader import IGNORED, Batcher
+from tinyds.data.manifest import Manifest
+from tinyds.distributed import World
+from tinyds.model import fused_loss as fused
+from tinyds.model.blueprint import Blueprint
+from tinyds.model.config import model_config
+from tinyds.model.objective import Objective
+
+DATA = Manifest(block_size=16, dtype="uint16", vocab_size=101, bos_id=None, eos_id=100, fingerprint="", splits={})
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+MLP = {"intermediate_size": 48}
+FUSED = {
+    "gpt2": {},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "gpt_neox": MLP,
+    "opt": {"ffn_dim": 48, "do_layer_norm_before": False, "word_embed_proj_dim": 24},
+    "llama": MLP | {"tie_word_embeddings": True, "num_key_value_heads": 1},
+    "arcee": MLP,
+    "qwen3": MLP | {"head_dim": 16},
+    "gemma2": MLP | {"head_dim": 16, "final_logit_softcapping": 2.0},
+    "olmo2": MLP,
+    "nanochat": MLP | {"final_logit_softcapping": 2.0},
+    "bloom": {},
+    "mpt": {},
+    "falcon": {"alibi": True},
+}
+STOCK = {"cohere": MLP | {"use_qk_norm": True}, "granite": MLP | {"logits_scaling": 4.0}, "phi": MLP}
+
+
+def blueprint(data=DATA, **fields):
+    settings = ModelSettings(**fields)
+    return Blueprint(settings, model_config(settings, data))
+
+
+def built(kind):
+    plan = blueprint(model_type=kind, **SHAPE, **(FUSED | STOCK)[kind])
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(plan.config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # large enough for a cap or a scale to matter
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return plan, model
+
+
+@pytest.mark.parametrize("kind", FUSED | STOCK)
+def test_the_loss_and_its_gradients_are_the_stock_models(kind):
+    plan, model = built(kind)
+    assert (plan.traits.head is not None) == (kind in FUSED)
+    windows = torch.randint(101, (3, 13))
+    stock = reference.stock_loss(model, windows)
+    ours = Objective(model, plan.traits.head)(windows[:, :-1], windows[:, 1:]) / 36
+    assert ours.item() == approx(stock.item(), abs=1e-5)
+    parameters = list(model.parameters())
+    torch.testing.assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(stock, parameters))
+
+
+@pytest.mark.parametrize("kind", FUSED | STOCK)
+def test_initial_weights_are_drawn_as_transformers_draws_them(kind):
+    plan = blueprint(model_type=kind, **SHAPE, **(FUSED | STOCK)[kind])
+    torch.manual_seed(0)
+    stock = dict(AutoModelForCausalLM.from_config(plan.config).named_parameters())
+    ours, again, other = (dict(plan.initial_weights(seed)) for seed in (1, 1, 2))
+    assert ours.keys() == stock.keys()
+    for name, tensor in ours.items():
+        assert tensor.std().item() == approx(stock[name].std().item(), rel=0.2), name
+        assert tensor.mean().item() == approx(stock[name].mean().item(), abs=0.01), name
+        assert torch.equal(tensor, again[name]) and (tensor.std() == 0 or not torch.equal(tensor, other[name]))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_fused_loss_equals_cross_entropy_at_any_shape(seed, monkeypatch):
+    """Some seeds have logits so far apart that exp would overflow without care."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(fused, "chunk_rows", lambda *_: draw.choice([1, 7, 512]))
+    rows, width, vocabulary = draw.randint(2, 40), draw.randint(1, 9), draw.choice([2, 77, 9001])
+    cap, spread = draw.choice([None, None, 3.0]), draw.choice([1, 1, 60])
+    hidden = (spread * torch.randn(rows, width)).requires_grad_()
+    weight = torch.randn(vocabulary, width, requires_grad=True)
+    targets = torch.randint(vocabulary, (rows,)).index_fill(0, torch.tensor([1]), IGNORED)
+    logits = hidden.double() @ weight.double().T
+    expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
+    actual = fused.fused_loss(hidden, weight, targets, cap)
+    assert actual.item() == approx(expected.item(), rel=1e-5)
+    with torch.no_grad():
+        assert fused.fused_loss(hidden, weight, targets, cap) == actual
+    gradients = (torch.autograd.grad(0.3 * loss, (hidden, weight)) for loss in (actual, expected))
+    torch.testing.assert_close(*gradients, atol=2e-5 * spread, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", FUSED | STOCK)
+def test_masked_documents_equal_the_documents_run_one_by_one_or_are_refused(kind):
+    plan, model = built(kind)
+    documents = [torch.cat([torch.randint(100, (length,)), torch.tensor([100])]) for length in (3, 0, 6, 2)]
+    stream = torch.cat([*documents, torch.tensor([5])])
+    batch = Batcher(1, len(stream) - 1, 100, World()).collate([stream.numpy()])
+    with torch.no_grad():
+        logits = torch.cat([model(input_ids=document[None]).logits[0] for document in documents])
+        packed = Objective(model, plan.traits.head)(*batch).item()
+    agrees = packed == approx(F.cross_entropy(logits, stream[1:], reduction="sum").item(), abs=1e-4)
+    assert plan.traits.separates_documents == agrees
+    assert agrees or kind not in ("llama", "gpt2", "qwen3", "nanochat")
+    assert not agrees or kind != "bloom"
+
+
+def test_an_archai_file_gives_its_published_size(tmp_path):
+    fields = {"arch_type": "gpt2", "d_inner": 768, "d_model": 128, "dropatt": 0.0, "max_sequence_length": 1024}
+    (tmp_path / "gpt2_pareto").write_text(json.dumps(fields | {"n_head": 4, "n_layer": 4, "vocab_size": 50257}))
+    plan = blueprint(config=str(tmp_path / "gpt2_pareto"))
+    assert round(plan.size.non_embedding_parameters / 1e6, 2) == 1.06
+    assert (plan.config.vocab_size, plan.config.attn_pdrop, plan.config.eos_token_id) == (50257, 0, 100)
+
+
+def test_a_plain_mlp_has_two_matrices_and_the_stated_activation():
+    gated, plain = (blueprint(mlp_type=kind, activation="gelu", **SHAPE, **MLP) for kind in ("gated", "plain"))
+    assert gated.size.parameters - plain.size.parameters == 2 * 32 * 48
+    assert (plain.mlp_type, plain.activation, plain.attention) == ("plain", "gelu", "sdpa")
+
+
+def test_norms_and_biases_do_not_decay_even_in_two_dimensions():
+    for kind in ("gpt2", "cohere"):
+        roles = built(kind)[0].roles
+        assert {name for name, role in roles.items() if role == "vector"} == {
+            name for name in roles if any(part in name for part in ("norm", "ln_", "bias"))
+        }
+
+
+def test_init_overrides_set_the_named_modules():
+    weights = dict(blueprint(init_overrides={"o_proj": 0, "embed_tokens": 1}, **SHAPE, **MLP).initial_weights(0))
+    assert not weights["model.layers.1.self_attn.o_proj.weight"].any()
+    assert weights["model.embed_tokens.weight"].std().item() == approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"hiden_size": 8}, "Did you mean hidden_size"),
+        ({"n_embd": 8}, "n_embd is not a setting of a llama model"),
+        ({"learning_rate": 1}, "Did you mean training.learning_rate"),
+        ({"model_type": "lama"}, "Did you mean llama"),
+        ({"model_type": "mixtral"}, "auxiliary loss"),
+        ({"model_type": "bert"}, "attends to later tokens"),
+        ({"activation": "sillu"}, "Did you mean silu"),
+        ({"num_attention_heads": 5}, "do not make a llama model"),
+        ({"hidden_size": "wide"}, "do not make a llama model"),
+        ({"num_key_value_heads": 3}, "does not divide"),
+        ({"tied_layers": {2: 0}}, "they are 0 to 1"),
+        ({"tied_layers": {1: 1}}, "itself tied"),
+        ({"init_overrides": {"oproj": 0}}, "Did you mean o_proj"),
+        ({"model_type": "qwen3", "mlp_type": "plain"}, "cannot have a plain MLP"),
+    ],
+)
+def test_a_wrong_model_setting_is_named(fields, message):
+    with pytest.raises(UserError, match=message):
+        blueprint(**SHAPE | MLP | fields)
