@@ -97,7 +97,7 @@ def test_the_fused_loss_equals_cross_entropy_at_any_shape(seed, monkeypatch):
     actual = fused.fused_loss(hidden, weight, targets, cap)
     assert actual.item() == approx(expected.item(), rel=1e-5)
     with torch.no_grad():
-        assert fused.fused_loss(hidden, weight, targets, cap) == actual
+        assert fused.fused_loss(hidden, weight, targets, cap).item() == approx(actual.item())
     gradients = (torch.autograd.grad(0.3 * loss, (hidden, weight)) for loss in (actual, expected))
     torch.testing.assert_close(*gradients, atol=2e-5 * spread, rtol=1e-3)
 

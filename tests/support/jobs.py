@@ -83,7 +83,7 @@ class Job:
     def fail(self, status, *phrases):
         """With one message that has all the phrases, and no traceback."""
         assert set(self.wait().statuses) == {status}, self.output
-        assert self.output.count("error: ") == 1 and "Traceback" not in self.output, self.output
+        assert ("\n" + self.output).count("\nerror: ") == 1 and "Traceback" not in self.output, self.output
         assert all(phrase in self.output for phrase in phrases), self.output
         return self
 

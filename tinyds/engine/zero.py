@@ -74,11 +74,13 @@ class ZeroEngine(Engine):
             index, offset, padded = self._zero.grad_position[self._zero.get_param_id(parameter)]
             span = range(min(size, rank * padded), min(size, (rank + 1) * padded))
             return self._zero.fp32_partitioned_groups_flat[index], offset, span
-        (partition,) = self._zero.single_partition_of_fp32_groups
-        if (fragment := parameter._hp_mapping) is None:
-            return partition, 0, range(0)
-        inside = fragment.lp_fragment_address
-        return partition, fragment.hp_fragment_address.start, range(inside.start, inside.start + inside.numel)
+        # Each parameter is a view of one flat buffer. DeepSpeed's own map of it, which its safe_* functions use, is
+        # wrong with round_robin_gradients.
+        (flat,), (partition,) = self._zero.bit16_groups_flat, self._zero.single_partition_of_fp32_groups
+        assert parameter.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr()
+        begins = parameter.storage_offset() - flat.storage_offset() - rank * len(partition)
+        span = range(max(0, -begins), min(size, len(partition) - begins))
+        return (partition, begins + span.start, span) if span else (partition, 0, range(0))
 
     def _step(self, micro_batches: Sequence[MicroBatch], scale: float) -> tuple[torch.Tensor, float | None]:
         self._zero.loss_scaler.cur_scale = scale

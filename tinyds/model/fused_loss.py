@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from tinyds.data.loader import IGNORED
+from tinyds.model.cpu_loss import tiled_loss
 
-_GPU_ALIGNMENT = 64  # tensor cores slow down several times on a width such as 50,257
+_ALIGNMENT = 64  # tensor cores slow down several times on a width such as 50,257
 
 
 def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
@@ -47,27 +48,11 @@ class _FusedLoss(torch.autograd.Function):
         compiled: bool,
         training: bool,
     ) -> torch.Tensor:
-        vocabulary, on_gpu = len(weight_VD), hidden_ND.is_cuda
-        weight_VD = weight_VD.to(dtype)
-        if on_gpu and (padding := -vocabulary % _GPU_ALIGNMENT):
-            weight_VD = F.pad(weight_VD, (0, 0, 0, padding))
         scored_N = targets_N != IGNORED
-        targets_N, losses_N = targets_N.clamp(min=0), hidden_ND.new_empty(len(hidden_ND), dtype=torch.float32)
-        grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32) if training else None
-        grad_weight_VD = torch.zeros_like(weight_VD, dtype=torch.float32) if training else None
-
-        rows = min(len(hidden_ND), chunk_rows(vocabulary, on_gpu))
-        buffer_CV = weight_VD.new_empty(rows, len(weight_VD))
-        score = _compiled_score() if compiled else _score
-        for chunk in (slice(start, start + rows) for start in range(0, len(hidden_ND), rows)):
-            hidden_CD = hidden_ND[chunk].to(dtype)
-            logits_CV = torch.mm(hidden_CD, weight_VD.T, out=buffer_CV[: len(hidden_CD)])
-            losses_N[chunk], grad_logits_CV = score(logits_CV, targets_N[chunk], vocabulary, soft_cap)
-            if grad_hidden_ND is not None and grad_weight_VD is not None:
-                scored_C1 = scored_N[chunk, None]
-                grad_hidden_ND[chunk] = (grad_logits_CV @ weight_VD) * scored_C1
-                grad_weight_VD += grad_logits_CV.T @ (hidden_CD * scored_C1)
-        ctx.gradients = grad_hidden_ND, None if grad_weight_VD is None else grad_weight_VD[:vocabulary]
+        rows = min(len(hidden_ND), chunk_rows(len(weight_VD), hidden_ND.is_cuda))
+        arguments = hidden_ND.to(dtype), weight_VD.to(dtype), targets_N.clamp(min=0), scored_N, soft_cap, training, rows
+        tiled = tiled_loss(*arguments) if hidden_ND.is_cpu and dtype == torch.float32 else None
+        losses_N, *ctx.gradients = tiled or _chunked_loss(*arguments, compiled)
         return (losses_N * scored_N).sum()
 
     @staticmethod
@@ -75,6 +60,35 @@ class _FusedLoss(torch.autograd.Function):
         # Scaled in fp32, before autograd casts them: fp16's loss scale arrives only now.
         gradients, ctx.gradients = ctx.gradients, None
         return *(gradient.mul_(grad_loss) for gradient in gradients), None, None, None, None, None
+
+
+def _chunked_loss(
+    hidden_ND: torch.Tensor,
+    weight_VD: torch.Tensor,
+    targets_N: torch.Tensor,
+    scored_N: torch.Tensor,
+    soft_cap: float | None,
+    training: bool,
+    rows: int,
+    compiled: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each token's loss and, in training, the gradients in fp32."""
+    vocabulary = len(weight_VD)
+    if padding := -vocabulary % _ALIGNMENT:
+        weight_VD = F.pad(weight_VD, (0, 0, 0, padding))
+    losses_N = torch.empty_like(targets_N, dtype=torch.float32)
+    grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
+    grad_weight_VD = weight_VD.new_zeros(weight_VD.shape if training else 0, dtype=torch.float32)
+    buffer_CV, score = weight_VD.new_empty(rows, len(weight_VD)), _compiled_score() if compiled else _score
+    for start in range(0, len(hidden_ND), rows):
+        chunk = slice(start, start + rows)
+        hidden_CD, scored_C1 = hidden_ND[chunk], scored_N[chunk, None]
+        logits_CV = torch.mm(hidden_CD, weight_VD.T, out=buffer_CV[: len(hidden_CD)])
+        losses_N[chunk], grad_logits_CV = score(logits_CV, targets_N[chunk], vocabulary, soft_cap)
+        if training:
+            grad_hidden_ND[chunk] = (grad_logits_CV @ weight_VD) * scored_C1
+            grad_weight_VD += grad_logits_CV.T @ (hidden_CD * scored_C1)
+    return losses_N, grad_hidden_ND, grad_weight_VD[:vocabulary]
 
 
 def _score(
