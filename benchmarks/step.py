@@ -20,12 +20,13 @@ from benchmarks.contest import (
     workspace,
 )
 from benchmarks.trainers import PRECISION, SEQ_LEN, STEPS_PER_TURN, Shape, with_a_plain_loop, with_tinyds
-from tinyds.hardware import DTYPES, device_name, peak_flops
+from tinyds.hardware import DTYPES, device_name, peak_flops, tuned
 from tinyds.model.skeleton import ModelSize
 from tinyds.report.console import say, show_facts
 
 SHAPES = [Shape(128, 4, 4, 50257, 2), Shape(256, 4, 4, 8192, 4), Shape(768, 12, 12, 50257, 1)]
-_PRODUCT_SIZE = 8192 if ON_GPU else 2048
+MODES = ["eager", "compiled whole", "compiled in parts"]
+_PRODUCT_SIZE = 8192 if ON_GPU else 4096
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -39,15 +40,15 @@ def main(arguments: Sequence[str]) -> None:
         for shape in (SHAPES[number - 1] for number in args.shapes):
             if ON_GPU:  # a CPU's batch would measure only the launching of kernels
                 shape = shape._replace(batch=16 if torch.cuda.get_device_properties(0).total_memory > 60e9 else 2)
-            compare(shape, scratch, args.rounds, [False] if args.no_compile else [False, True])
+            compare(shape, scratch, args.rounds, MODES[:1] if args.no_compile else MODES)
 
 
-def compare(shape: Shape, scratch: Path, rounds: int, compiling: list[bool]) -> None:
+def compare(shape: Shape, scratch: Path, rounds: int, modes: list[str]) -> None:
     size = ModelSize.of(shape.save_model(scratch))
     contestants = [
         Contestant(with_tinyds, scratch, shape.batch, None, {}),
         Contestant(large_product),
-        *(Contestant(with_a_plain_loop, scratch, shape.batch, compiled) for compiled in compiling),
+        *(Contestant(with_a_plain_loop, scratch, shape.batch, mode) for mode in modes),
     ]
     ours, product, *plain = take_turns(contestants, 2, rounds)
     best, tokens = min(plain, key=median_seconds), STEPS_PER_TURN * shape.batch * SEQ_LEN
@@ -64,13 +65,10 @@ def compare(shape: Shape, scratch: Path, rounds: int, compiling: list[bool]) -> 
     say(f"\n{shape}")
     show_facts(
         [
-            *(
-                (f"plain, {'compiled' if c else 'eager'}", figures(turns))
-                for c, turns in zip(compiling, plain, strict=True)
-            ),
+            *((f"plain, {mode}", figures(turns)) for mode, turns in zip(modes, plain, strict=True)),
             ("tinyds", figures(ours)),
             ("speed-up", spread(speed_ups(ours, best))),
-            ("memory", f"{ours[-1].peak_bytes / best[-1].peak_bytes:.2f} of the faster baseline's"),
+            ("memory", f"{ours[-1].peak_bytes / best[-1].peak_bytes:.2f} of the fastest baseline's"),
             ("GFLOP/s", f"{flops / 1e9:,.0f}, {flops / ceiling:.0%} of a large product's {ceiling / 1e9:,.0f}{mfu}"),
             ("losses differ by", f"{gap:.1e} at most"),
         ]
@@ -79,7 +77,8 @@ def compare(shape: Shape, scratch: Path, rounds: int, compiling: list[bool]) -> 
 
 def large_product(clock: Clock) -> None:
     left, right, out = torch.randn(3, _PRODUCT_SIZE, _PRODUCT_SIZE, dtype=DTYPES[PRECISION], device=DEVICE)
-    while True:
-        for _ in range(STEPS_PER_TURN):
-            torch.mm(left, right.T, out=out)
-        clock.end_turn()
+    with tuned(DEVICE, tf32=True):  # the same matrix library as tinyds
+        while True:
+            for _ in range(STEPS_PER_TURN):
+                torch.mm(left, right.T, out=out)
+            clock.end_turn()

@@ -24,7 +24,7 @@ from tinyds.run.meter import Meter
 
 SEQ_LEN, RATE, SEED = 1024, 6e-4, 0
 STEPS_PER_TURN = 10 if ON_GPU else 1
-PRECISION = choose_precision("auto", DEVICE)
+PRECISION = choose_precision(os.environ.get("PRECISION") or "auto", DEVICE)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -58,6 +58,7 @@ def batches(scratch: Path, size: int) -> Iterator[torch.Tensor]:
 def settings(scratch: Path, batch: int, **training: Any) -> dict[str, Any]:
     ranks = Launch.from_environment().size
     constants = {"learning_rate": RATE, "lr_scheduler_type": "constant", "weight_decay": 0, "seed": SEED}
+    constants["precision"] = PRECISION
     sizes = {"global_batch_size": batch, "per_device_train_batch_size": batch // ranks, "max_steps": 1000}
     output = {
         "eval_steps": 0,
@@ -84,7 +85,7 @@ def with_tinyds(clock: Clock, scratch: Path, batch: int, ds_config: str | None, 
         tinyds.train(settings(scratch, batch, **training), ds_config=ds_config)
 
 
-def with_a_plain_loop(clock: Clock, scratch: Path, batch: int, compiled: bool) -> None:
+def with_a_plain_loop(clock: Clock, scratch: Path, batch: int, mode: str) -> None:
     torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
     model = transformers.GPT2LMHeadModel.from_pretrained(scratch / "model").to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.95), weight_decay=0, fused=True)
@@ -94,7 +95,17 @@ def with_a_plain_loop(clock: Clock, scratch: Path, batch: int, compiled: bool) -
         logits = model(windows[:, :-1], use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
-    forward = torch.compile(loss_of) if compiled else loss_of
+    # Traced whole, transformers gives SDPA a dense mask, which rules out flash attention. So each way is tried.
+    @torch.compile
+    def head_and_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model.lm_head(hidden).flatten(0, 1), targets.flatten())
+
+    def loss_in_parts(windows: torch.Tensor) -> torch.Tensor:
+        return head_and_loss(model.transformer(windows[:, :-1], use_cache=False).last_hidden_state, windows[:, 1:])
+
+    forward = {"eager": loss_of, "compiled whole": torch.compile(loss_of), "compiled in parts": loss_in_parts}[mode]
+    for block in model.transformer.h if forward is loss_in_parts else ():
+        block.compile()
     for step, windows in enumerate(batches(scratch, batch), 1):
         with torch.autocast(DEVICE.type, DTYPES[PRECISION]) if PRECISION != "fp32" else torch.enable_grad():
             loss = forward(windows.pin_memory().to(DEVICE, non_blocking=True) if ON_GPU else windows)

@@ -18,14 +18,14 @@ from tinyds.launcher import Launch
 
 
 @pytest.mark.parametrize(
-    ("capability", "chosen"), [((6, 0), "fp16"), ((7, 5), "fp16"), ((8, 0), "bf16"), ((9, 0), "bf16")]
+    ("capability", "chosen"), [((6, 0), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16"), ((9, 0), "bf16")]
 )
 def test_auto_precision_follows_the_compute_capability(capability, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
     assert hardware.choose_precision("auto", torch.device("cuda")) == chosen
     assert hardware.choose_precision("auto", torch.device("cuda"), switched_off=[chosen]) == "fp32"
-    if chosen == "fp16":
+    if chosen != "bf16":
         with pytest.raises(tinyds.UserError, match=r"training\.precision=auto"):
             hardware.require_precision("bf16", torch.device("cuda"))
 
@@ -50,8 +50,9 @@ def test_between_logging_steps_we_read_one_scalar_from_the_device(engine, data, 
     reads, steps = collections.Counter(), []
 
     def counting(original, tensor, *args):
-        caller = inspect.currentframe().f_back.f_back.f_globals["__name__"]
-        reads[len(steps)] += caller.startswith("tinyds") and caller != "tinyds.model.cpu_loss"
+        caller = inspect.currentframe().f_back.f_back
+        only_on_a_cpu = caller.f_code.co_name == "_score_in_place"
+        reads[len(steps)] += caller.f_globals["__name__"].startswith("tinyds") and not only_on_a_cpu
         return original(tensor, *args)
 
     for name in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu"):

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import resource
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -21,20 +21,26 @@ _PEAK_TFLOPS = (
 )  # fmt: skip
 
 
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":  # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported() or has_amx()
+
+
 def choose_precision(asked: Precision, device: torch.device, switched_off: Collection[str] = ()) -> Precision:
-    native: Precision
-    if device.type == "cuda":
-        # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
-        native = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-    else:
-        native = "bf16" if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else "fp32"
     if asked != "auto":
         return asked
+    has_fp16_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    native: Precision = "bf16" if has_native_bf16(device) else "fp16" if has_fp16_cores else "fp32"
     return "fp32" if native in switched_off else native
 
 
 def require_precision(precision: Precision, device: torch.device) -> None:
-    if precision == "bf16" and choose_precision("auto", device) == "fp16":
+    if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
         raise UserError(f"the {device_name(device)} cannot run bf16. Set training.precision=auto.")
 
 
@@ -59,16 +65,41 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-def tune(device: torch.device, tf32: bool) -> None:
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if tf32 else "highest")
-        return
-    # glibc hands large freed blocks back to the kernel, so every step would fault its activations in afresh.
-    trim_threshold, mmap_threshold = -1, -3
+@contextlib.contextmanager
+def tuned(device: torch.device, tf32: bool) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    try:
+        if device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        else:
+            _keep_freed_memory()
+            _choose_matrix_library()
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, so every step would fault its tensors in afresh."""
+    trim_threshold, most_mapped_blocks = -1, -4
     with contextlib.suppress(AttributeError, OSError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
+        mallopt(most_mapped_blocks, 0)
         mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def _choose_matrix_library() -> None:
+    """MKL leaves AVX-512 unused on AMD's cores, where oneDNN is twice as fast.
+
+    torch sends fp32 products to oneDNN only if it may round them, which oneDNN can do only with AMX. That it does not
+    is checked on a number that needs all of fp32's digits.
+    """
+    torch.set_float32_matmul_precision("highest")
+    if torch.cpu._is_avx512_bf16_supported() and not has_amx():
+        torch.set_float32_matmul_precision("medium")
+        fine = torch.full((256, 256), 1 + 2.0**-23)
+        if not torch.equal(fine @ torch.eye(256), fine):
+            torch.set_float32_matmul_precision("highest")
 
 
 def seed_generators(device: torch.device, seed: int) -> None:

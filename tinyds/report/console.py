@@ -51,7 +51,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # A log file has no right edge, so its rows are not folded.
-    (console if console.is_terminal else Console(width=10_000)).print(table)
+    (console if console.is_terminal else Console(width=10_000, quiet=console.quiet)).print(table)
 
 
 def count(number: float) -> str:

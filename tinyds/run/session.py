@@ -12,6 +12,7 @@ from tinyds.distributed import World
 from tinyds.engine.base import Engine
 from tinyds.errors import TinydsError, UserError, first_line
 from tinyds.files import write_json, write_text
+from tinyds.model.attention import tuned_attention
 from tinyds.model.folder import describing_files
 from tinyds.model.objective import Objective, compile_failure
 from tinyds.optim.groups import assign_groups
@@ -124,7 +125,8 @@ def _assemble(
     training, blueprint, data = plan.training, plan.blueprint, plan.corpus.first
     engine = closed_at_the_end(start_engine(plan, world))
     progress = resume.restore(plan, engine, checkpoint)
-    hardware.tune(world.device, training.tf32)
+    cleanup.enter_context(hardware.tuned(world.device, training.tf32))
+    cleanup.enter_context(tuned_attention(world.device, training.precision))
 
     report = Report()
     if world.leads:
