@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from tinyds.config.schema import TrainingSettings
 from tinyds.sharding import Sharding
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -17,12 +18,11 @@ _ITERATIONS = 5
 _ROUND_ELEMENTS = 1 << 25  # bounds the whole matrices that a rank holds at once
 
 
-def orthogonalized(matrices_NRC: torch.Tensor) -> torch.Tensor:
+def orthogonalized(matrices_NRC: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Each matrix with its singular values pushed towards 1, by Newton-Schulz iteration."""
-    fast_bf16 = matrices_NRC.is_cuda and torch.cuda.get_device_capability(matrices_NRC.device) >= (8, 0)
     tall = matrices_NRC.size(1) > matrices_NRC.size(2)
     x = matrices_NRC.mT if tall else matrices_NRC
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(torch.bfloat16 if fast_bf16 else torch.float32)
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
@@ -36,15 +36,16 @@ def muon_update(
     momenta: Mapping[str, torch.Tensor],
     rate: float,
     weight_decay: float,
-    beta: float,
+    training: TrainingSettings,
 ) -> None:
+    beta, dtype = training.muon_momentum, torch.bfloat16 if training.precision == "bf16" else torch.float32
     for owners in _rounds(sharding, list(gradients)):
         directions = {
             name: gradients[name].lerp(momenta[name].lerp_(gradients[name], 1 - beta), beta) for name in owners
         }
         if wholes := sharding.collect(directions, owners):
             stacked = torch.stack(list(wholes.values())).to(sharding.world.device)
-            wholes = dict(zip(wholes, orthogonalized(stacked), strict=True))
+            wholes = dict(zip(wholes, orthogonalized(stacked, dtype), strict=True))
         sharding.distribute(wholes, owners, directions)
         for name, direction in directions.items():
             piece = sharding.pieces[name]

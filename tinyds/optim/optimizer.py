@@ -33,7 +33,7 @@ class Optimizer:
             rate = learning_rate * group.lr_multiplier
             if group.rule == "muon":
                 momenta = {name: self.moments[name]["momentum"] for name in members}
-                muon_update(self._sharding, members, momenta, rate, group.weight_decay, self._training.muon_momentum)
+                muon_update(self._sharding, members, momenta, rate, group.weight_decay, self._training)
             elif held := {name: gradient for name, gradient in members.items() if gradient.numel()}:
                 self._adamw(held, rate, group.weight_decay)
 

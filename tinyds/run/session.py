@@ -126,7 +126,7 @@ def _assemble(
     engine = closed_at_the_end(start_engine(plan, world))
     progress = resume.restore(plan, engine, checkpoint)
     cleanup.enter_context(hardware.tuned(world.device, training.tf32))
-    cleanup.enter_context(tuned_attention(world.device, training.precision))
+    cleanup.enter_context(tuned_attention(world.device, training.precision, bool(training.torch_compile)))
 
     report = Report()
     if world.leads:
