@@ -21,12 +21,14 @@ shift
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 export WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=${SLURM_NTASKS_PER_NODE:-1}
+# If a node's name resolves to a loopback address, name the interface: export GLOO_SOCKET_IFNAME=eth0
+rm -f "$run/.tinyds-ended"
 
 # Slurm starts the ranks itself, so that its signals reach them: torchrun would die of SIGUSR1.
 # Five minutes before the time limit, or on pre-emption, the ranks save and exit with status 0.
 srun --kill-on-bad-exit bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python -m tinyds train "$@"' \
     tinyds "$@" "training.output_dir=$run"
 
-if [[ ! -e $run/train_results.json ]]; then
+if grep -qsxE 'signal|time' "$run/.tinyds-ended"; then  # not when finished, nor after stop_at_step or a STOP file
     scontrol requeue "$SLURM_JOB_ID"
 fi

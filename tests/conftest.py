@@ -12,7 +12,9 @@ def pytest_configure(config):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     if config.option.markexpr != "slow":
         os.environ["HF_HUB_OFFLINE"] = "1"
-    if config.option.markexpr != "gpu":
+    if config.option.markexpr == "gpu":
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU would rule one out after a fork
+    else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -53,6 +53,7 @@ def test_alternatives_replace_each_other():
     assert loaded("model.model_type=gpt2").settings.model.model_extra == {}
     assert loaded("model.pretrained=x", configs=["fast"]).settings.model.init_overrides == {}
     assert loaded("model.model_type=llama").settings.model.model_extra["hidden_size"] == 128
+    assert loaded("model.activation_function=relu", configs=["gpt2-124m"]).settings.model.activation is None
 
 
 def test_the_depth_dial_scales_what_the_user_left_alone():

@@ -121,6 +121,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit(engine, rank, number, data
     repeats = [signal.SIGTERM] * 2  # as from a launcher, which must not be taken for a second Ctrl-C
     job = start(data, tmp_path, engine, faults=[Fault(STEP, [3], faults.sends(number, *repeats), rank)]).succeed()
     assert saved_steps(tmp_path) == [2, 3] and job.output.count("Paused at step 3") == 1
+    assert (tmp_path / ".tinyds-ended").read_text() == "signal"  # the Slurm script reads this
     tinyds.train(settings(data, tmp_path))
     assert_ends_on_the_curve(tmp_path, undisturbed)
 
@@ -135,6 +136,7 @@ def test_a_stop_file_and_max_minutes_pause_a_run(data, undisturbed, tmp_path):
     assert saved_steps(tmp_path)[-1] == 3 and "STOP" in job.output
     job = start(data, tmp_path, "z1", max_minutes=1e-6).succeed()
     assert saved_steps(tmp_path)[-1] == 4 and "max_minutes" in job.output
+    assert (tmp_path / ".tinyds-ended").read_text() == "time"
     tinyds.train(settings(data, tmp_path))
     assert_ends_on_the_curve(tmp_path, undisturbed)
 
@@ -217,7 +219,8 @@ def test_a_rank_that_is_stuck_leaves_when_another_dies(data, tmp_path):
 
 def test_running_out_of_memory_names_the_settings_to_change(data, tmp_path):
     job = start(data, tmp_path, "fsdp", faults=[faults.poisoned_losses(2, rank=1, effect=faults.exhaust_memory)])
-    job.fail(1, "rank 1 ran out of memory", "per_device_train_batch_size", "gradient_checkpointing")
+    job.fail(1, "rank 1 ran out of memory", "gradient_checkpointing")
+    assert "per_device_train_batch_size=1 training.gradient_accumulation_steps=6" in job.output  # 12 over 2 ranks
 
 
 def test_a_run_folder_that_the_ranks_do_not_share_is_noticed_at_start_up(data, tmp_path):

@@ -103,18 +103,27 @@ def test_torchrun_restarts_after_a_kill_and_its_own_death_leaves_no_orphans(laun
     assert curve(run)[:later] == approx(curve(tmp_path / "calm"), abs=1e-4)
 
 
-@pytest.mark.parametrize(("status", "finished", "requeued"), [(0, False, True), (0, True, False), (1, False, False)])
-def test_the_slurm_script_requeues_a_paused_run_only(status, finished, requeued, tmp_path):
+@pytest.mark.parametrize(
+    ("status", "ending", "requeued"),
+    [
+        (0, "signal", True),
+        (0, "time", True),
+        (0, "finished", False),
+        (0, "step", False),
+        (0, "", False),
+        (1, "", False),
+    ],
+)
+def test_the_slurm_script_requeues_an_interrupted_run_only(status, ending, requeued, tmp_path):
     """With stand-ins for Slurm's commands, which record how they were called."""
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/.tinyds-ended").write_text("signal")  # from the job's last life
     for name, body in (
-        ("srun", f'echo "$@" > srun.args; exit {status}'),
+        ("srun", f'echo "$@" > srun.args; printf "{ending}" >> run/.tinyds-ended; exit {status}'),
         ("scontrol", 'echo "$@" | tee -a scontrol.args'),
     ):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    if finished:
-        (tmp_path / "run").mkdir()
-        (tmp_path / "run/train_results.json").touch()
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_NTASKS": "2", "PATH": f"{tmp_path}:{os.defpath}"}
     script = subprocess.run(["bash", ROOT / "launch/slurm.sbatch", "run", "--config", "fast"], cwd=tmp_path, env=slurm)
     assert script.returncode == status

@@ -2,6 +2,7 @@
 
 import json
 import random
+import types
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ from pytest import approx
 from support import reference
 from transformers import AutoModelForCausalLM
 
-from tinyds import UserError
+from tinyds import UserError, hardware
 from tinyds.config.schema import ModelSettings
 from tinyds.data.loader import IGNORED, Batcher
 from tinyds.data.manifest import Manifest
 from tinyds.distributed import World
+from tinyds.model import attention
 from tinyds.model import fused_loss as fused
 from tinyds.model.blueprint import Blueprint
 from tinyds.model.config import model_config
@@ -100,6 +102,59 @@ def test_the_fused_loss_equals_cross_entropy_at_any_shape(seed, monkeypatch):
         assert fused.fused_loss(hidden, weight, targets, cap).item() == approx(actual.item())
     gradients = (torch.autograd.grad(0.3 * loss, (hidden, weight)) for loss in (actual, expected))
     torch.testing.assert_close(*gradients, atol=2e-5 * spread, rtol=1e-3)
+
+
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_in_bf16_a_confident_prediction_keeps_its_loss_and_gradient(cap):
+    weight = (3 * torch.eye(8)).requires_grad_()
+    hidden, targets = 3 * torch.eye(8), torch.arange(8)  # each target has a probability of 0.999
+    logits = hidden @ weight.T
+    expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = fused.fused_loss(hidden, weight, targets, cap)
+    assert actual.item() == approx(expected.item(), rel=0.05)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in (actual, expected)), rtol=0.05, atol=0)
+
+
+def test_in_fp16_the_heads_gradient_may_pass_fp16s_range_before_it_is_scaled():
+    hidden, weight = torch.full((512, 1), 400.0), torch.zeros(2, 1, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        fused.fused_loss(hidden, weight, torch.zeros(512, dtype=torch.long)).backward()
+    assert weight.grad.flatten().tolist() == [-512 * 400 / 2, 512 * 400 / 2]
+
+
+@pytest.mark.parametrize("kernel", [attention.in_bands, attention.with_repeated_heads])
+@pytest.mark.parametrize(("tokens", "shared_heads", "masked"), [(1, 4, False), (23, 2, False), (16, 1, True)])
+def test_our_attention_kernels_equal_sdpa(kernel, tokens, shared_heads, masked, monkeypatch):
+    monkeypatch.setattr(attention, "_BAND_ROWS", 8)
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, tokens, 8).requires_grad_() for heads in (4, shared_heads, shared_heads)]
+    mask = torch.ones(1, 1, tokens, tokens, dtype=torch.bool).tril().triu(-3) if masked else None
+    module = types.SimpleNamespace(is_causal=True, num_key_value_groups=4 // shared_heads)
+    expected = F.scaled_dot_product_attention(*inputs, mask, is_causal=not masked, scale=0.3, enable_gqa=True)
+    outputs = kernel(module, *inputs, mask, dropout=0.0, scaling=0.3)[0].transpose(1, 2).float(), expected
+    direction, tolerance = torch.randn_like(expected), 5e-2 if kernel is attention.in_bands else 1e-5
+    results = ([output, *torch.autograd.grad(output, inputs, direction)] for output in outputs)
+    torch.testing.assert_close(*results, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("kind", FUSED | STOCK)
+def test_any_architecture_keeps_its_loss_under_the_tuned_attention(kind, monkeypatch):
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(hardware, "has_amx", lambda: False)
+    plan, model = built(kind)
+    windows, cpu = torch.randint(101, (3, 13)), torch.device("cpu")
+    with attention.tuned_attention(cpu, "bf16", compiled=False), torch.autocast("cpu", torch.bfloat16):
+        ours = Objective(model, plan.traits.head)(windows[:, :-1], windows[:, 1:]) / 36
+    assert ours.item() == approx(reference.stock_loss(model, windows).item(), rel=1e-2)
+
+
+def test_tuning_keeps_fp32_products_exact_and_is_undone():
+    torch.manual_seed(0)
+    left, right = torch.randn(2, 300, 300)
+    with hardware.tuned(torch.device("cpu"), tf32=True):
+        torch.testing.assert_close((left @ right).double(), left.double() @ right.double(), atol=2e-4, rtol=0)
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 @pytest.mark.parametrize("kind", FUSED | STOCK)

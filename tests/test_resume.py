@@ -118,6 +118,16 @@ def test_a_new_rate_and_a_longer_run_are_honoured_and_reported(data, finished):
     assert (finished / "final/notes.txt").read_text() == "mine"
 
 
+def test_a_run_resumes_after_its_pretrained_model_is_gone(data, stock_model, tmp_path):
+    model = {"model.pretrained": shutil.copytree(stock_model, tmp_path / "parent")}
+    tinyds.train(settings(data, tmp_path / "calm", model=model))
+    tinyds.train(settings(data, tmp_path / "run", model=model, stop_at_step=3))
+    shutil.rmtree(tmp_path / "parent")
+    tinyds.train(settings(data, tmp_path / "run", model=model))
+    assert curve(tmp_path / "run") == curve(tmp_path / "calm")
+    assert (tmp_path / "run/final/config.json").read_text() == (tmp_path / "calm/final/config.json").read_text()
+
+
 def test_rerunning_a_finished_run_changes_nothing(data, finished):
     def contents():
         return {path: path.read_bytes() for path in finished.rglob("*") if path.is_file() and path.name[0] != "."}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from tinyds.errors import TinydsError, UserError
+from tinyds.errors import TinydsError, UserError, first_line
 from tinyds.launcher import Launch, failure
 
 T = TypeVar("T")
@@ -96,16 +96,22 @@ def joined() -> Iterator[World]:
     store = dist.PrefixStore(f"tinyds-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     on_gpu = device.type == "cuda"
     excepthook = sys.excepthook
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=store,
-        rank=launch.rank,
-        world_size=launch.size,
-        timeout=_PATIENCE,
-        device_id=device if on_gpu else None,
-    )
+    try:
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=launch.rank,
+            world_size=launch.size,
+            timeout=_PATIENCE,
+            device_id=device if on_gpu else None,
+        )
+        world = World(launch.rank, launch.size, launch.local_size, device).for_another_thread()
+    except RuntimeError as error:
+        raise TinydsError(
+            f"the ranks cannot connect: {first_line(error)}. Set GLOO_SOCKET_IFNAME, and on GPUs NCCL_SOCKET_IFNAME, "
+            "to the network interface that the nodes share."
+        ) from error
     sys.excepthook = excepthook  # torch wraps it on every call
-    world = World(launch.rank, launch.size, launch.local_size, device).for_another_thread()
     try:
         if world.size == 1:
             yield world

@@ -14,11 +14,12 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 180
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["support.preload"])
 
 
 @functools.cache
 def _start_server():
+    on_gpu = "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ  # importing DeepSpeed starts CUDA, which a fork breaks
+    _context.set_forkserver_preload(["tinyds.run.session" if on_gpu else "support.preload"])
     with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")):  # it is not given this process's sys.path
         multiprocessing.forkserver.ensure_running()
 

@@ -11,7 +11,7 @@ from tinyds.config import depth
 from tinyds.config.ds_config import DsConfig
 from tinyds.config.layer import Layer, layer_of, shown
 from tinyds.config.reading import read_mapping
-from tinyds.config.schema import Settings
+from tinyds.config.schema import ACTIVATION_FIELDS, Settings
 from tinyds.errors import UserError, did_you_mean
 from tinyds.files import bundled
 
@@ -23,6 +23,7 @@ BATCH_KEYS = (
     "training.per_device_train_batch_size",
     "training.gradient_accumulation_steps",
 )
+_ACTIVATION_KEYS = {f"model.{name}" for name in ACTIVATION_FIELDS}
 _DEFAULTS = {
     "model.model_type": "llama",
     "model.hidden_size": 128,
@@ -117,6 +118,7 @@ def _apply(layer: Layer, sources: dict[str, Layer]) -> None:
         if (
             (key in LENGTH_KEYS and lengths)
             or (key in BATCH_KEYS and not source.stated and not given.isdisjoint(BATCH_KEYS))
+            or (key in _ACTIVATION_KEYS and given & _ACTIVATION_KEYS)
             or (key.startswith("model.") and another_model)
         ):
             del sources[key]

@@ -29,6 +29,7 @@ Steps = Annotated[int | float, _Number, Field(ge=0), AfterValidator(_share_or_co
 Name = Annotated[str, Field(min_length=1)]
 Prompts = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+ACTIVATION_FIELDS = ("hidden_act", "hidden_activation", "activation_function", "activation")  # in transformers
 
 
 class _Section(BaseModel):

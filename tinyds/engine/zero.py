@@ -41,6 +41,7 @@ class ZeroEngine(Engine):
         config = for_deepspeed(ds_config)
         self._stage = config["zero_optimization"]["stage"]
         self._set_local_rank = "LOCAL_RANK" not in os.environ
+        self._linear = torch.nn.functional.linear  # ZeRO-3 replaces it for the whole process
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it, even with no launcher
         deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
 
@@ -51,7 +52,7 @@ class ZeroEngine(Engine):
         if self._stage == 3:
             for block in blocks_of(objective.model):  # one gather a block, and no hooks inside a compiled one
                 deepspeed.utils.set_z3_leaf_module(block, True)
-            deepspeed.zero.Init(module=objective, config_dict_or_path=config, dtype=dtype, mem_efficient_linear=False)
+            deepspeed.zero.Init(module=objective, config_dict_or_path=config, dtype=dtype)
             objective.to(world.device)  # the buffers
         handover = _Handover(objective.parameters(), {"lr": 0.0})
         handover.receiver = self._update_partition
@@ -107,6 +108,7 @@ class ZeroEngine(Engine):
 
     def close(self) -> None:
         self._engine.destroy()
+        torch.nn.functional.linear = self._linear
         # DeepSpeed keeps the process group in globals, and a later run in this process has another.
         deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
         if self._set_local_rank:

@@ -84,6 +84,8 @@ def check(config: dict[str, Any], origin: str) -> list[str]:
         notes.append(
             f"{origin}: bf16 with fp32 accumulation runs as stage 2, because stage 1 would not skip a bad step."
         )
+    if zero["stage"] > 1 and config["gradient_accumulation_steps"] > 1:  # 16 bits would round late micro-batches away
+        config["data_types"] = {"grad_accum_dtype": "fp32"} | (config.get("data_types") or {})
     try:
         batch_aside = {"train_batch_size": None, "gradient_accumulation_steps": 1}  # `plan` is not on the real ranks
         DeepSpeedConfig(for_deepspeed(config) | batch_aside)
@@ -99,6 +101,8 @@ def for_deepspeed(config: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config) | {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     config["fp16"] |= {"loss_scale": 1.0}  # static to DeepSpeed; the engine sets it before each step
     config["bf16"] |= {"check_grad_overflow": True}
+    # A block is compiled once for all, and its kernels assume that the weights of each are aligned as the first's are.
+    config["zero_optimization"].setdefault("parameter_alignment", config["zero_optimization"]["stage"] < 3)
     return config
 
 

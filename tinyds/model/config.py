@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tinyds.config.layer import KEYS, suggestion
 from tinyds.config.reading import read_mapping
-from tinyds.config.schema import ModelSettings
+from tinyds.config.schema import ACTIVATION_FIELDS, ModelSettings
 from tinyds.data.manifest import Manifest
 from tinyds.errors import UserError, did_you_mean
 
@@ -24,15 +24,17 @@ _ARCHAI = {
     "dropatt": "attn_pdrop",
     "max_sequence_length": "n_positions",
 }
-_ACTIVATION_FIELDS = ("hidden_act", "hidden_activation", "activation_function", "activation")
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
 _EXPERT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # Fields that say where a config came from, or which code to fetch, rather than what the model is.
 _PROVENANCE = ("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "transformers_weights")
 
 
-def model_config(model: ModelSettings, data: Manifest) -> ModelConfig:
-    fields = _inherited_fields(model)
+def model_config(model: ModelSettings, data: Manifest, recorded: dict[str, Any] | None = None) -> ModelConfig:
+    """`recorded` is a checkpoint's record of the model, which stands in for model.pretrained."""
+    fields = (
+        {name: recorded[name] for name in recorded if name != "tied_layers"} if recorded else _inherited_fields(model)
+    )
     inherited_type = fields.pop("model_type", None)
     if inherited_type and model.model_type not in (None, inherited_type):
         raise UserError(
@@ -73,7 +75,7 @@ def context_of(config: ModelConfig) -> int | None:
 
 
 def activation_of(config: ModelConfig) -> str | None:
-    return next((value for name in _ACTIVATION_FIELDS if isinstance(value := getattr(config, name, None), str)), None)
+    return next((value for name in ACTIVATION_FIELDS if isinstance(value := getattr(config, name, None), str)), None)
 
 
 def fields_of(config: ModelConfig) -> dict[str, Any]:
@@ -125,7 +127,7 @@ def _refuse_unknown(fields: dict[str, Any], kind: Any, prefix: str) -> None:
 
 
 def _activation_field(kind: Any) -> str:
-    if not (names := [name for name in _ACTIVATION_FIELDS if name in _field_names(kind)]):
+    if not (names := [name for name in ACTIVATION_FIELDS if name in _field_names(kind)]):
         raise UserError(f"a {kind.model_type} model has a fixed activation. Remove model.activation.")
     return names[0]
 

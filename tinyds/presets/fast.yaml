@@ -1,16 +1,24 @@
+# The quickest way to a given loss. Tuned at depth 2 on short runs; model.depth scales the width, rate and batch.
 model:
   model_type: nanochat
   depth: 2
   max_position_embeddings: 1024
-  init_overrides: {embed_tokens: 1.0, o_proj: 0, fc2: 0, lm_head: 0}
+  rope_theta: 1000  # raise it for sequences much longer than 1,024 tokens
+  init_overrides: {embed_tokens: 0.3, o_proj: 0, fc2: 0, lm_head: 0}  # each block starts as the identity
 data:
   seq_len: 256
 training:
   optim: muon
-  learning_rate: 0.01
-  embedding_lr_multiplier: 20
-  weight_decay: 0
   global_batch_size: 4
+  learning_rate: 0.01
+  matrix_lr_multiplier: 1.5
+  embedding_lr_multiplier: 40
+  muon_momentum: 0.8
+  adam_beta1: 0.6
+  adam_beta2: 0.999
+  weight_decay: 0
+  max_grad_norm: 0.2
   lr_scheduler_type: warmup_stable_decay
   warmup_steps: 0
-  decay_steps: 0.5
+  decay_steps: 0.3
+  min_lr_ratio: 0.05

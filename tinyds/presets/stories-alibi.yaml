@@ -1,6 +1,6 @@
 # A story model with ALiBi attention, whose last block reuses the matrices of its second.
 model:
-  model_type: bloom
+  model_type: mpt  # bloom and falcon round the ALiBi bias to the working precision; mpt keeps it in fp32
   hidden_size: 256
   num_hidden_layers: 4
   num_attention_heads: 8

@@ -62,7 +62,7 @@ def _activation_bytes(plan: Plan, width: int, on_gpu: bool) -> float:
         per_token = 2 * per_token / layers + layers * config.hidden_size
     if blueprint.traits.head:
         rows = min(tokens, chunk_rows(config.vocab_size, on_gpu))
-        head = config.vocab_size * (rows * 4 + config.hidden_size * 4)
+        head = config.vocab_size * (rows * (12 if on_gpu else width) + config.hidden_size * 4)
     else:
         head = config.vocab_size * tokens * 12
     return width * tokens * per_token + head
@@ -74,6 +74,12 @@ def warnings_about(plan: Plan) -> list[str]:
         found.append(
             f"the warmup of {training.warmup_steps:,} steps is longer than the run of {plan.steps:,}, so the rate "
             "never reaches its peak. Lower training.warmup_steps."
+        )
+    config = plan.blueprint.config
+    if training.precision == "bf16" and (config.model_type == "bloom" or getattr(config, "alibi", False)):
+        found.append(
+            f"{config.model_type} rounds its ALiBi bias to bf16, which blurs attention late in a long sequence. Use "
+            "model.model_type=mpt, or training.precision=fp32."
         )
     for stream, weight in zip(plan.corpus.train, plan.corpus.weights, strict=True):
         passes = plan.steps * plan.batch.size * weight / sum(plan.corpus.weights) / stream.samples(plan.seq_len)

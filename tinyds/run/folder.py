@@ -26,6 +26,7 @@ class RunFolder:
         self.final = self.path / "final"
         self.profile = self.path / "profile"
         self.stop_file = self.path / "STOP"
+        self.ending = self.path / ".tinyds-ended"  # why training last ended cleanly, for a scheduler's script
         self.shelf = Shelf(self.path / "checkpoints")
         self._marker = self.path / ".tinyds-run"
 

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from tinyds.checkpoint.checkpoint import STATE, Checkpoint
+from tinyds.checkpoint.state import TrainerState
 from tinyds.config.batch import Batch, count_steps, split_batch, whole_steps
 from tinyds.config.resolve import Config
-from tinyds.config.schema import Settings, TrainingSettings
+from tinyds.config.schema import ModelSettings, Settings, TrainingSettings
 from tinyds.data.packed import Corpus, PackedFolder
 from tinyds.data.tokenizer import Tokenizer, open_tokenizer, same_tokenizer
 from tinyds.errors import UserError
 from tinyds.hardware import choose_precision
 from tinyds.model.blueprint import Blueprint
-from tinyds.model.config import context_of, model_config
+from tinyds.model.config import ModelConfig, context_of, model_config
 from tinyds.run.folder import RunFolder
 from tinyds.run.locate import locate_model
 
@@ -70,13 +71,11 @@ def make_plan(config: Config, device: torch.device, ranks: int, ranks_per_node: 
     settings = config.settings.model_copy(deep=True)
     training, notes = settings.training, list(config.notes)
     corpus = Corpus(settings.data.path)
-    if settings.model.pretrained:
-        settings.model.pretrained = locate_model(settings.model.pretrained)
-    tokenizer = _matching_tokenizer(settings, corpus, notes)
-    architecture = model_config(settings.model, corpus.first.manifest)
+    tokenizer, saved = _matching_tokenizer(settings, corpus), _state_so_far(training)
+    architecture = _architecture(settings.model, corpus.first, tokenizer, saved, notes)
 
     seq_len = settings.data.seq_len = sequence_length(settings.data.seq_len, corpus.first, context_of(architecture))
-    batch = split_batch(config, ranks, seq_len, kept=_global_batch_so_far(training))
+    batch = split_batch(config, ranks, seq_len, kept=saved.settings["training.global_batch_size"] if saved else None)
     steps = count_steps(training, batch.size, seq_len, corpus.samples(seq_len))
     for stream in corpus.train:
         if not stream.samples(seq_len):
@@ -125,7 +124,7 @@ def _require_tokenizer(name: str, expected: Tokenizer, data: PackedFolder, packe
         )
 
 
-def _matching_tokenizer(settings: Settings, corpus: Corpus, notes: list[str]) -> Tokenizer:
+def _matching_tokenizer(settings: Settings, corpus: Corpus) -> Tokenizer:
     first = corpus.first
     tokenizer = open_tokenizer(first.tokenizer_path)
     for folder in corpus.folders[1:]:
@@ -137,16 +136,27 @@ def _matching_tokenizer(settings: Settings, corpus: Corpus, notes: list[str]) ->
             )
     if name := settings.model.tokenizer_name:
         _require_tokenizer(name, open_tokenizer(name), first, tokenizer)
-    if name := settings.model.pretrained:
-        notes += check_models_tokenizer(name, first, tokenizer)
     return tokenizer
 
 
-def _global_batch_so_far(training: TrainingSettings) -> int | None:
+def _architecture(
+    model: ModelSettings, data: PackedFolder, tokenizer: Tokenizer, saved: TrainerState | None, notes: list[str]
+) -> ModelConfig:
+    if model.pretrained:
+        started_from = saved.settings["model.pretrained"] if saved else None
+        if saved and started_from and Path(started_from).is_relative_to(Path(model.pretrained).expanduser()):
+            model.pretrained = started_from  # which may be gone by now, and is not needed
+            return model_config(model, data.manifest, recorded=saved.model)
+        model.pretrained = locate_model(model.pretrained)
+        notes += check_models_tokenizer(model.pretrained, data, tokenizer)
+    return model_config(model, data.manifest)
+
+
+def _state_so_far(training: TrainingSettings) -> TrainerState | None:
     state = RunFolder(training.output_dir).shelf.newest_state()
     if state is None and training.resume_from_checkpoint:
         state = branch_point(training.resume_from_checkpoint).state()
-    return state.settings["training.global_batch_size"] if state else None
+    return state
 
 
 def branch_point(name: str) -> Checkpoint:

@@ -49,6 +49,7 @@ def run_session(plan: Plan, world: World, interruptions: Interruptions) -> Train
             reason_to_pause = loop.run()
             if finished := loop.meter.step >= plan.steps:
                 _finish(loop, world)
+            world.on_leader(lambda: write_text(folder.ending, "finished" if finished else reason_to_pause.name.lower()))
         except (MemoryError, RuntimeError) as error:
             if not hardware.is_out_of_memory(error):
                 raise

@@ -110,7 +110,12 @@ def show_end(plan: Plan, result: TrainResult, reason_to_pause: str) -> None:
 def out_of_memory(plan: Plan, world: World) -> str:
     training, remedies = plan.training, []
     if plan.batch.micro > 1:
-        remedies.append(f"lower training.per_device_train_batch_size from {plan.batch.micro} (the run stays the same)")
+        smaller = max(size for size in range(1, plan.batch.micro // 2 + 1) if plan.batch.micro % size == 0)
+        accumulation = plan.batch.accumulation * plan.batch.micro // smaller  # or the global batch would shrink too
+        remedies.append(
+            f"add training.per_device_train_batch_size={smaller} training.gradient_accumulation_steps={accumulation} "
+            "(the run stays the same)"
+        )
     if not training.gradient_checkpointing:
         remedies.append("set training.gradient_checkpointing=true")
     remedies += ["use more ranks with --ds_config z3 or z3_offload", "shorten data.seq_len"]
