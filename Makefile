@@ -31,7 +31,7 @@ tensorboard: setup  ## review all runs at http://localhost:6006
 	$(BIN)/tensorboard --logdir runs
 
 test: setup  ## the tests; they need no network and no GPU
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 test-gpu: setup  ## the tests that need a GPU
 	$(BIN)/python -m pytest -m gpu $(ARGS)

@@ -14,7 +14,7 @@ BASELINE_TOKENS = 800_000
 BASELINE = {
     "model": {"model_type": "gpt2", "n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 256, "activation": "gelu"},
     **dict.fromkeys(("model.attn_pdrop", "model.embd_pdrop", "model.resid_pdrop"), 0.0),
-    "training.learning_rate": 2e-3,
+    "training.learning_rate": 4e-3,  # with the batch, the best of 12 settings on TinyStories; see docs/performance.md
     "training.global_batch_size": 4,
     "training.max_tokens": BASELINE_TOKENS,
 }
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks recipe", description=__doc__)
     parser.add_argument("sources", nargs="*", help="anything that prep takes (default: the built-in corpus)")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-tokens", type=int, default=100_000, help="the shortest run of fast that is tried")
+    parser.add_argument("--first-tokens", type=int, default=80_000, help="the shortest run of fast that is tried")
     args = parser.parse_args(arguments)
     gains = []
     with workspace(*args.sources) as scratch:

@@ -105,6 +105,7 @@ def test_every_auto_is_filled(planned):
         "fp16": {"enabled": False},
         "zero_optimization": {"stage": 3, **dict(zip(buckets, (400, 360, 200), strict=True))},
         "steps_per_print": 7,
+        "data_types": {"grad_accum_dtype": "fp32"},
     }
     assert (plan.training.learning_rate, plan.training.adam_beta2, plan.training.warmup_steps) == (0.3, 0.8, 3)
 

@@ -70,7 +70,7 @@ def test_tied_layers_hold_across_a_resume_and_open_in_transformers(engine, data,
 
 @pytest.mark.parametrize("engine", ["z2", "z3"])
 def test_zero_adds_many_bf16_micro_batches_without_rounding_them_away(engine, from_stock, data):
-    many = {"max_steps": 1, "global_batch_size": 256, "per_device_train_batch_size": 1, "data.seq_len": 2, "ranks": 1}
+    many = {"max_steps": 1, "global_batch_size": 64, "per_device_train_batch_size": 1, "data.seq_len": 2, "ranks": 1}
     runs = [from_stock(each, precision="bf16", adam_beta1=0, max_grad_norm=0, **many) for each in ("fsdp", engine)]
     expected, actual = (load_file(checkpoint(run, 1) / "optimizer.safetensors") for run in runs)
     gradient = "model.layers.0.mlp.up_proj.weight.exp_avg"

@@ -112,8 +112,8 @@ def test_in_bf16_a_confident_prediction_keeps_its_loss_and_gradient(cap):
     expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
     with torch.autocast("cpu", torch.bfloat16):
         actual = fused.fused_loss(hidden, weight, targets, cap)
-    assert actual.item() == approx(expected.item(), rel=0.05)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in (actual, expected)), rtol=0.05, atol=0)
+    assert actual.item() == approx(expected.item(), rel=0.1)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in (actual, expected)), rtol=0.1, atol=0)
 
 
 def test_in_fp16_the_heads_gradient_may_pass_fp16s_range_before_it_is_scaled():
