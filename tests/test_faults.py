@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 
+import psutil
 import pytest
 from pytest import approx
 from support import faults
@@ -17,6 +18,7 @@ from support.runs import assert_each_step_once, checkpoint, curve, flip_a_byte, 
 import tinyds
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.shelf import Shelf
+from tinyds.checkpoint.writer import CheckpointWriter
 
 WRITER = "tinyds.checkpoint.writer"
 
@@ -182,6 +184,20 @@ def test_weights_that_are_not_finite_are_never_saved(data, tmp_path):
     tinyds.train(settings(data, tmp_path, stop_at_step=2))
     start(data, tmp_path, "fsdp", learning_rate=1e300, stop_at_step=3).fail(1, "is not finite at step 3")
     assert saved_steps(tmp_path) == [2]
+
+
+def test_writing_a_checkpoint_starts_no_team_of_threads(data, tmp_path, monkeypatch):
+    write, started = CheckpointWriter._write_share, []
+
+    def counting(*arguments):
+        before = {thread.id for thread in psutil.Process().threads()}
+        written = write(*arguments)
+        started.append({thread.id for thread in psutil.Process().threads()} - before)
+        return written
+
+    monkeypatch.setattr(CheckpointWriter, "_write_share", counting)
+    tinyds.train(settings(data, tmp_path, max_steps=1, **{"model.hidden_size": 256}))
+    assert started == [set()]
 
 
 def test_a_live_run_refuses_a_second_job_and_a_dead_one_does_not(data, tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -83,7 +84,8 @@ class CheckpointWriter:
     ) -> tuple[dict[str, str], dict[str, tuple[str, int]]]:
         """The checksum of each file written, and the file and size of each weight."""
         for name, tensor in (weights | moments).items():
-            if not torch.stack(tensor.aminmax()).isfinite().all():
+            # In NumPy: torch would give this thread an OpenMP team, whose mere presence slows training on a CPU.
+            if not np.isfinite([tensor.numpy().min(), tensor.numpy().max()]).all():
                 raise TinydsError(
                     f"{name} is not finite at step {step}, so that step was not saved. Lower "
                     "training.learning_rate, and run again to resume from the last checkpoint."
