@@ -1,0 +1,88 @@
+"""The manual's commands run, its examples load, and its list of settings is the schema's."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.jobs import ROOT, TIMEOUT, free_port
+from support.runs import stories
+
+from tinyds.config.layer import shown
+from tinyds.config.resolve import load_config
+from tinyds.config.schema import described
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REDUCED = "training.max_steps=2 data.seq_len=32 training.sample_tokens=2 training.precision=fp32"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_list_of_settings_is_the_schemas():
+    def row(setting):
+        choices = f" One of {', '.join(f'`{choice}`' for choice in setting.choices)}." * (len(setting.choices) > 1)
+        return f"| `{setting.key}` | `{shown(setting.default)}` | {setting.meaning}{choices} |"
+
+    table = (ROOT / "docs/configuration.md").read_text().partition("## Every setting")[2]
+    assert re.findall(r"^\| `.*", table, re.MULTILINE) == [row(setting) for setting in described()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_configs_load(page, tmp_path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    for example in blocks(page, "yaml"):
+        if "sources:" not in example:  # a recipe for prep
+            (tmp_path / "example.yaml").write_text(example)
+            load_config([tmp_path / "example.yaml"])
+
+
+def test_the_readmes_commands_run_at_reduced_size(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("launch", "ds_configs"):
+        Path(name).symlink_to(ROOT / name)
+    Path("my.txt").write_text("\n<|endoftext|>\n".join(stories(300, 0)))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def commands(line):
+        """A make target stands for its recipe, less the set-up."""
+        if not line.startswith("make "):
+            return [line]
+        dry_run = [
+            "make",
+            "--no-print-directory",
+            "-n",
+            "-o",
+            "setup",
+            "-C",
+            ROOT,
+            "BIN=.",
+            *shlex.split(line, True)[1:],
+        ]
+        recipe = subprocess.run(dry_run, capture_output=True, text=True, check=True).stdout
+        return [command.removeprefix("./") for command in recipe.splitlines()]
+
+    lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
+    ran = []
+    for command in (command for line in lines for command in commands(line)):
+        program, *words = shlex.split(re.sub(r"spm:\d+", "spm:300", command), comments=True)
+        words += REDUCED.split() if {"train", "launch/train.py"} & set(words) else []
+        if program == "tinyds":
+            assert cli(*words)[0] == 0, command
+        elif program in ("deepspeed", "torchrun"):
+            launch = [program, "--master_addr=127.0.0.1", f"--master_port={free_port()}", *words]
+            subprocess.run(launch, env=environment, check=True, timeout=TIMEOUT)
+        else:
+            assert program in ("source", "tensorboard") or "pytest" in words, command
+        ran.append(program)
+    assert {"tinyds", "deepspeed", "torchrun"} <= set(ran)
+    assert {path.parent.name for path in Path("runs").glob("*/final")} == {"demo", "default", "fsdp", "mine"}
