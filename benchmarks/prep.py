@@ -1,7 +1,5 @@
 """Time `tinyds prep` beside datasets.map plus grouping, and measure its peak memory as the input grows.
 
-    python -m benchmarks.prep [--megabytes 100] [--rounds 1] [--large-megabytes 1000] [--line-megabytes 200]
-
 Both sides are whole commands in fresh processes, on every core, with the GPT-2 tokenizer already downloaded. The
 text is the distinct Python source of the installed packages; the larger inputs repeat it. A size of 0 skips its row.
 """
@@ -36,7 +34,7 @@ class Measurement(NamedTuple):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser("python -m benchmarks prep", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=100, help="size of the timed corpus")
     parser.add_argument("--rounds", type=int, default=1, help="runs of the baseline, each between two of prep")
     parser.add_argument("--large-megabytes", type=int, default=1000, help="size of the larger corpus")

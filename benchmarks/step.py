@@ -22,7 +22,7 @@ from benchmarks.contest import (
 from benchmarks.trainers import PRECISION, SEQ_LEN, STEPS_PER_TURN, Shape, with_a_plain_loop, with_tinyds
 from tinyds.hardware import DTYPES, device_name, peak_flops, tuned
 from tinyds.model.skeleton import ModelSize
-from tinyds.report.console import say, show_facts
+from tinyds.report.console import say, show_table
 
 SHAPES = [Shape(128, 4, 4, 50257, 2), Shape(256, 4, 4, 8192, 4), Shape(768, 12, 12, 50257, 1)]
 MODES = ["eager", "compiled whole", "compiled in parts"]
@@ -53,8 +53,10 @@ def compare(shape: Shape, scratch: Path, rounds: int, modes: list[str]) -> None:
     ours, product, *plain = take_turns(contestants, 2, rounds)
     best, tokens = min(plain, key=median_seconds), STEPS_PER_TURN * shape.batch * SEQ_LEN
 
-    def figures(turns: list[Turn]) -> str:
-        return f"{tokens / median_seconds(turns):,.0f} tokens/s, peak {turns[-1].peak_bytes / 1e6:,.0f} MB"
+    def row(name: str, turns: list[Turn]) -> list[str]:
+        own = [name, f"{tokens / median_seconds(turns):,.0f}", f"{turns[-1].peak_bytes / 1e6:,.0f}"]
+        ratios = [spread(speed_ups(ours, turns)), f"{ours[-1].peak_bytes / turns[-1].peak_bytes:.2f}"]
+        return own + (["", ""] if turns is ours else ratios)
 
     # Only the causal half of attention is work that must be done. MFU, by convention, counts all of it.
     flops = size.flops_per_token(SEQ_LEN // 2) * tokens / median_seconds(ours)
@@ -63,16 +65,10 @@ def compare(shape: Shape, scratch: Path, rounds: int, modes: list[str]) -> None:
     mfu = f"; MFU {size.flops_per_token(SEQ_LEN) * tokens / median_seconds(ours) / peak:.0%}" if peak else ""
     gap = max(abs(one.result[0] - other.result[0]) for one, other in zip(ours, best, strict=True))
     say(f"\n{shape}")
-    show_facts(
-        [
-            *((f"plain, {mode}", figures(turns)) for mode, turns in zip(modes, plain, strict=True)),
-            ("tinyds", figures(ours)),
-            ("speed-up", spread(speed_ups(ours, best))),
-            ("memory", f"{ours[-1].peak_bytes / best[-1].peak_bytes:.2f} of the fastest baseline's"),
-            ("GFLOP/s", f"{flops / 1e9:,.0f}, {flops / ceiling:.0%} of a large product's {ceiling / 1e9:,.0f}{mfu}"),
-            ("losses differ by", f"{gap:.1e} at most"),
-        ]
-    )
+    rows = [row(f"plain, {mode}" + " *" * (turns is best), turns) for mode, turns in zip(modes, plain, strict=True)]
+    show_table(("* the fastest", "tokens/s", "peak MB", "tinyds: speed", "memory"), [*rows, row("tinyds", ours)])
+    say(f"{flops / 1e9:,.0f} GFLOP/s, {flops / ceiling:.0%} of a large product's {ceiling / 1e9:,.0f}{mfu}")
+    say(f"losses differ by {gap:.1e} at most")
 
 
 def large_product(clock: Clock) -> None:

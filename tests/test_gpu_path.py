@@ -3,6 +3,8 @@
 import collections
 import functools
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -34,6 +36,14 @@ def test_mfu_is_against_the_cards_own_dense_peak():
     peaks = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H100 PCIe": 756e12, "NVIDIA A100-SXM4-40GB": 312e12}
     peaks |= {"Tesla T4": 65e12, "NVIDIA L4": 121e12, "NVIDIA RTX A1000": None, "NVIDIA A100 MIG 1g.5gb": None}
     assert {name: hardware.peak_flops(name, "fp16") for name in peaks} == peaks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux passes a peak on")
+def test_peak_memory_is_the_process_own_and_not_its_parents():
+    ballast = 1_000_000_000
+    child = "import torch, tinyds.hardware as h; print(h.peak_memory_bytes(torch.device('cpu')))"
+    parent = f"import subprocess, sys; held = b'x' * {ballast}; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", parent])) < ballast
 
 
 def test_ranks_share_out_the_cores_unless_the_user_chose(monkeypatch):

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import re
 import resource
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import torch
 
@@ -58,6 +60,10 @@ def peak_flops(name: str, precision: str) -> float | None:
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    # Linux's ru_maxrss starts from the peak of whichever process started this one.
+    with contextlib.suppress(OSError):
+        if peak := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(peak[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
