@@ -78,20 +78,20 @@ def tuned(device: torch.device, tf32: bool) -> Iterator[None]:
         if device.type == "cuda":
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
         else:
-            _keep_freed_memory()
             _choose_matrix_library()
         yield
     finally:
         torch.set_float32_matmul_precision(before)
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large freed blocks back to the kernel, so every step would fault its tensors in afresh."""
-    trim_threshold, most_mapped_blocks = -1, -4
-    with contextlib.suppress(AttributeError, OSError):
+def keep_freed_memory(keep: bool) -> None:
+    """Kept, it saves each step from faulting its tensors in afresh. Returned, it cannot pile up as holes in a heap."""
+    trim_threshold, mmap_threshold, most_mapped_blocks = -1, -3, -4
+    with contextlib.suppress(AttributeError, OSError):  # only glibc has these
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(most_mapped_blocks, 0)
-        mallopt(trim_threshold, (1 << 31) - 1)
+        mallopt(mmap_threshold, 1 << 20)
+        mallopt(most_mapped_blocks, 0 if keep else 1 << 16)
+        mallopt(trim_threshold, (1 << 31) - 1 if keep else 1 << 20)
 
 
 def _choose_matrix_library() -> None:

@@ -54,6 +54,11 @@ class Plan:
         zero = self.ds_config["zero_optimization"] if self.ds_config else {}
         return bool(zero.get("cpu_offload")) or (zero.get("offload_optimizer") or {}).get("device") == "cpu"
 
+    @property
+    def shards_weights(self) -> bool:
+        stage = self.ds_config["zero_optimization"]["stage"] if self.ds_config else None
+        return self.batch.ranks > 1 and (self.training.engine == "fsdp" or stage == 3)
+
     def logs_at(self, step: int) -> bool:
         return self._is_due(step, self.training.logging_steps)
 

@@ -28,6 +28,8 @@ from tinyds.run.profiling import Profiler
 from tinyds.run.result import TrainResult
 from tinyds.run.stopping import Interruptions
 
+_SHARDED_FOR_MEMORY = 100e6  # parameters; whoever shards more than this needs the memory more than the speed
+
 
 def run_session(plan: Plan, world: World, interruptions: Interruptions) -> TrainResult:
     folder = RunFolder(plan.training.output_dir)
@@ -124,8 +126,12 @@ def _assemble(
         return part
 
     training, blueprint, data = plan.training, plan.blueprint, plan.corpus.first
+    if on_cpu := world.device.type == "cpu":
+        hardware.keep_freed_memory(False)
     engine = closed_at_the_end(start_engine(plan, world))
     progress = resume.restore(plan, engine, checkpoint)
+    if on_cpu:
+        hardware.keep_freed_memory(not (plan.shards_weights and blueprint.size.parameters > _SHARDED_FOR_MEMORY))
     cleanup.enter_context(hardware.tuned(world.device, training.tf32))
     cleanup.enter_context(tuned_attention(world.device, training.precision, bool(training.torch_compile)))
 
