@@ -138,6 +138,8 @@ def with_trainer(clock: Clock, scratch: Path, batch: int) -> None:
 
     class Pause(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
+            for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{os.environ['MASTER_PORT']}_*"):
+                buffer.unlink(missing_ok=True)  # mapped by now, and DeepSpeed would leave it behind
             clock.end_turn(trainer.loss.item())
 
     arguments = transformers.TrainingArguments(
@@ -149,6 +151,7 @@ def with_trainer(clock: Clock, scratch: Path, batch: int) -> None:
         adam_beta2=0.95,
         optim="adamw_torch_fused",
         bf16=PRECISION == "bf16",
+        use_cpu=not ON_GPU,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
