@@ -41,7 +41,7 @@ def test_links_lead_somewhere_and_configs_load(page, tmp_path):
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
     for example in blocks(page, "yaml"):
-        if "sources:" not in example:  # a recipe for prep
+        if not re.search(r"^(sources|task):", example, re.MULTILINE):  # for prep, or for lm-eval
             (tmp_path / "example.yaml").write_text(example)
             load_config([tmp_path / "example.yaml"])
 
