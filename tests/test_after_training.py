@@ -97,7 +97,9 @@ def test_a_run_stands_for_its_newest_sound_model(finished, cli):
 
 
 def test_an_export_gives_the_same_logits_without_tinyds(storyteller, tmp_path, cli):
-    assert cli("export", storyteller, "--out", tmp_path / "out", "--pth")[0] == 0
+    export = [sys.executable, "-m", "tinyds", "export", storyteller, "--out", tmp_path / "out", "--pth"]
+    output = subprocess.run(export, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    assert output.startswith("Exported to") and output.count("\n") == 1  # and no library speaks
     script = """if True:
         import sys, torch, transformers
         model = transformers.AutoModelForCausalLM.from_pretrained("out")

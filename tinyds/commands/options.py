@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import math
 import textwrap
 import warnings
@@ -68,19 +69,20 @@ def quiet_libraries(verbose: bool = False) -> Iterator[None]:
     if verbose:
         yield
         return
-    from transformers.utils import logging
+    from transformers.utils import logging as transformers_logging
 
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as restore:
         warnings.simplefilter("ignore")
-        logging.set_verbosity(logging.CRITICAL)
-        logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            logging.set_verbosity(verbosity)
-            if had_bars:
-                logging.enable_progress_bar()
+        # DeepSpeed speaks while it is being imported, which transformers does too, to save a model.
+        deepspeed_logger = logging.getLogger("DeepSpeed")
+        restore.callback(setattr, deepspeed_logger, "disabled", deepspeed_logger.disabled)
+        deepspeed_logger.disabled = True
+        restore.callback(transformers_logging.set_verbosity, transformers_logging.get_verbosity())
+        transformers_logging.set_verbosity(logging.CRITICAL)
+        if transformers_logging.is_progress_bar_enabled():
+            restore.callback(transformers_logging.enable_progress_bar)
+            transformers_logging.disable_progress_bar()
+        yield
 
 
 @contextlib.contextmanager

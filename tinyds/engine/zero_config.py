@@ -1,24 +1,16 @@
-"""Imports DeepSpeed quietly, and checks and repairs a ds_config for it before anything is allocated."""
+"""Checks and repairs a ds_config for DeepSpeed before anything is allocated."""
 
 import copy
-import logging
 from typing import Any
 
+import deepspeed
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 from pydantic import ValidationError
 
 from tinyds.errors import UserError, did_you_mean, first_line
-
-_logger = logging.getLogger("DeepSpeed")
-_logger.disabled = True  # it already speaks while being imported
-
-import deepspeed  # noqa: E402
-from deepspeed.runtime.config import DeepSpeedConfig  # noqa: E402
-from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config  # noqa: E402
-from deepspeed.runtime.zero.config import DeepSpeedZeroConfig  # noqa: E402
-from deepspeed.runtime.zero.offload_config import (  # noqa: E402
-    DeepSpeedZeroOffloadOptimizerConfig,
-    DeepSpeedZeroOffloadParamConfig,
-)
 
 # Only the CPU's shared-memory op consults this table. It takes over a minute to compile, needs a compiler, and leaks
 # files in /dev/shm, where gloo does the same job. Setting the table also spares DeepSpeed probing for every other op.
@@ -56,7 +48,6 @@ _UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
 
 
 def set_verbose(verbose: bool) -> None:
-    _logger.disabled = not verbose
     deepspeed.utils.logging.set_log_level_from_string("info" if verbose else "error")
 
 
