@@ -32,6 +32,14 @@ def test_a_held_out_file_is_not_also_trained_on(pack, write):
     assert (packed.texts(), packed.texts("validation")) == (["other"], ["held"])
 
 
+def test_a_file_that_is_only_named_like_a_split_is_trained_on_with_a_note(pack, write, capsys):
+    write("stories.txt", "one")
+    named = write("validation.txt", "two")
+    assert pack(named.parent).texts() == ["one", "two"] and "despite" not in "".join(capsys.readouterr())
+    pack(named.parent, validation=None)
+    assert f"despite the name: {named}. --validation" in "".join(capsys.readouterr())
+
+
 def test_a_mistyped_file_gets_a_suggestion(pack, write):
     with pytest.raises(UserError, match=r"Did you mean stories\.txt"):
         pack(write("stories.txt", "a").with_name("storys.txt"))

@@ -110,6 +110,10 @@ def _open_folder(folder: Path, settings: Settings, observer: Observer) -> Splits
         by_split[_split_named_in(file.relative_to(folder))].append(file)
     # One file that happens to be called test.txt does not make a folder a split dataset.
     if None in by_split or "train" not in by_split or len(by_split) == 1:
+        for split in HELD_OUT:
+            if split in by_split and len(by_split) > 1 and getattr(settings, split) is None:
+                names = _some([str(file) for file in by_split[split]])
+                observer.note(f"packed as training text, despite the name: {names}. --{split} holds a source out.")
         return {"train": _file_inputs(files, str(folder))}
     observer.note(f"the file names in {folder} give its splits: {', '.join(map(str, by_split))}.")
     return {str(split): _file_inputs(members, str(folder)) for split, members in by_split.items()}
