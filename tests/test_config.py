@@ -64,6 +64,12 @@ def test_the_depth_dial_scales_what_the_user_left_alone():
     assert (mine.training.learning_rate, mine.model.model_extra["hidden_size"]) == (1, 8)
 
 
+def test_another_depth_replaces_the_shape_in_a_file(write):
+    saved = write("config.yaml", "model: {depth: 2, hidden_size: 96}")
+    for depth, width in ((2, 96), (4, 256)):
+        assert loaded(f"model.depth={depth}", configs=[saved]).settings.model.model_extra["hidden_size"] == width
+
+
 @pytest.mark.parametrize(
     "saved",
     [

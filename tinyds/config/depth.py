@@ -24,4 +24,5 @@ def scaled(key: str, value: Any, depth: int) -> Any:
     return max(1, round(value * growth))
 
 
+SHAPE_KEYS = tuple(shape_at(TUNED_DEPTH))
 SCALED_KEYS = ("training.learning_rate", "training.global_batch_size")

@@ -110,15 +110,14 @@ def _apply(layer: Layer, sources: dict[str, Layer]) -> None:
         layer.values = {key: value for key, value in layer.values.items() if key not in lengths[1:]}
     if {"model.config", "model.pretrained"} <= given:
         raise UserError(f"{layer.origin} sets both model.config and model.pretrained. Keep one.")
-    lower_type = sources["model.model_type"].values["model.model_type"] if "model.model_type" in sources else None
-    another_model = bool(given & {"model.config", "model.pretrained"}) or (
-        "model.model_type" in given and layer.values["model.model_type"] != lower_type
-    )
+    changed = {key for key in given if key not in sources or sources[key].values[key] != layer.values[key]}
+    another_model = given & {"model.config", "model.pretrained"} or "model.model_type" in changed
     for key, source in list(sources.items()):
         if (
             (key in LENGTH_KEYS and lengths)
             or (key in BATCH_KEYS and not source.stated and not given.isdisjoint(BATCH_KEYS))
             or (key in _ACTIVATION_KEYS and given & _ACTIVATION_KEYS)
+            or (key in depth.SHAPE_KEYS and "model.depth" in changed)
             or (key.startswith("model.") and another_model)
         ):
             del sources[key]
