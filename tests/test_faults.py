@@ -133,6 +133,14 @@ def test_a_second_ctrl_c_quits_at_once(data, tmp_path):
     assert job.statuses == [1, 1] and saved_steps(tmp_path) == [] and "Traceback" not in job.output
 
 
+@pytest.mark.parametrize(("torchrun", "status", "saved"), [(True, 1, []), (False, 0, [1])])
+def test_sigterm_after_ctrl_c_is_a_second_press_only_under_torchrun(torchrun, status, saved, data, tmp_path):
+    presses = [Fault(STEP, [1], faults.sends(signal.SIGINT, signal.SIGTERM))]
+    environment = {"TORCHELASTIC_RUN_ID": "a"} if torchrun else {}
+    job = Job("train", *words(settings(data, tmp_path)), ranks=2, faults=presses, environment=environment)
+    assert job.wait().statuses == [status] * 2 and saved_steps(tmp_path) == saved
+
+
 def test_a_stop_file_and_max_minutes_pause_a_run(data, undisturbed, tmp_path):
     job = start(data, tmp_path, "fsdp", faults=[Fault(STEP, [3], faults.touches(tmp_path / "STOP"))]).succeed()
     assert saved_steps(tmp_path)[-1] == 3 and "STOP" in job.output

@@ -9,6 +9,10 @@ from typing import Any
 import psutil
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 @dataclass(frozen=True)
 class Launch:
     rank: int
@@ -28,7 +32,7 @@ class Launch:
         torchrun sets OMP_NUM_THREADS to 1, which wastes cores; deepspeed leaves it unset, which oversubscribes them.
         """
         chosen = os.environ.get("OMP_NUM_THREADS")
-        if self.local_size == 1 or (chosen and not (chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ)):
+        if self.local_size == 1 or (chosen and not (chosen == "1" and under_torchrun())):
             return None
         cores = psutil.cpu_count(logical=False) or 1
         if hasattr(os, "sched_getaffinity"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from types import FrameType
 
-from tinyds.launcher import Launch, Launchers
+from tinyds.launcher import Launch, Launchers, under_torchrun
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -54,8 +54,9 @@ class Interruptions:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        # Only a repeated Ctrl-C means "now": launchers and schedulers repeat SIGTERM on their own.
-        if number == signal.SIGINT and number in self._received:
+        # Only a second Ctrl-C means "now". torchrun passes it on as SIGTERM; deepspeed adds one to the first.
+        second_press = (signal.SIGINT, signal.SIGTERM) if under_torchrun() else (signal.SIGINT,)
+        if signal.SIGINT in self._received and number in second_press:
             raise KeyboardInterrupt
         if number == signal.SIGINT and Launch.from_environment().rank == 0 and sys.stderr.isatty():
             os.write(2, b"\r\x1b[KSaving after this step. Press Ctrl-C again to quit at once.\n")
