@@ -73,6 +73,20 @@ def test_plan_warns_of_what_looks_unwise(data, tmp_path, cli, monkeypatch):
     assert all(phrase in errors for phrase in ("longer than the run", "passes", "of disk"))
 
 
+def test_plan_sizes_a_job_that_train_would_refuse_and_says_why(data, finished, cli):
+    def planned(*arguments):
+        status, output, _ = cli("plan", *arguments, "--json")
+        assert status == 0
+        return json.loads(output)
+
+    assert planned(*words(settings(data, finished, max_steps=10)))["steps_done"] == 8
+    plan = planned("--config", "gpt2-124m", f"data.path={data}", "data.seq_len=32", f"training.output_dir={finished}")
+    assert (plan["steps_done"], plan["global_batch_size"]) == (0, 512)  # and not the 12 of the run in that folder
+    assert "model.model_type was llama, and is now gpt2" in plan["warnings"][-1]
+    plan = planned(*words(settings(data, finished / "new", global_batch_size=4000)))
+    assert "too few for one batch" in plan["warnings"][-1]
+
+
 def test_inspect_decodes_packed_data_and_checks_it(data, tmp_path, cli):
     facts = json.loads(cli("inspect", data, "--json", "--blocks", 3)[1])
     assert facts["splits"]["train"]["tokens"] == len(reference.tokens_of(data)) and facts["damage"] == []

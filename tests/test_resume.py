@@ -87,6 +87,7 @@ def test_every_checkpoint_opens_in_transformers(data, tmp_path):
     [
         ({"model.num_hidden_layers": 3}, "model.num_hidden_layers was 2, and is now 3"),
         ({"model.rope_theta": 500}, "model.rope_parameters"),
+        ({"model.model_type": "olmo2"}, r": model.model_type was llama, and is now olmo2\. .*--config .*config\.yaml"),
         ({"model.tied_layers": {1: 0}}, "model.tied_layers"),
         ({"data.seq_len": 16}, "data.seq_len was 32"),
         ({"seed": 1}, "training.seed was 42"),
@@ -135,6 +136,7 @@ def test_rerunning_a_finished_run_changes_nothing(data, finished):
     before = contents()
     job = start(data, finished, "z2").succeed()
     assert job.output.count("already finished") == 1 and "training.output_dir=" in job.output
+    assert "had no effect" in job.output and "training.engine was single, and is now zero" in job.output
     assert contents() == before
     shutil.rmtree(finished / "checkpoints")
     assert tinyds.train(settings(data, finished)).finished

@@ -1,8 +1,12 @@
 """trainer_state.json: everything but tensors that a run needs in order to go on."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
+
+from tinyds.config.layer import shown
 
 FORMAT_VERSION = 1
 
@@ -27,3 +31,14 @@ class TrainerState(BaseModel):
     settings: dict[str, Any]  # as resolved, by `section.key`
     model: dict[str, Any]
     data: list[tuple[str, float]]  # each source's fingerprint and share
+
+    def model_changes(self, model: dict[str, Any]) -> list[str]:
+        """Of another architecture, only that: its other fields would bury it."""
+        now = json.loads(json.dumps(model))
+        return changes({"model_type": self.model.get("model_type")}, now) or changes(self.model, now)
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A key that only one side has comes from another release, of tinyds or of transformers."""
+    shared = [key for key in before if key in now and before[key] != now[key]]
+    return [f"{key} was {shown(before[key])}, and is now {shown(now[key])}" for key in shared]

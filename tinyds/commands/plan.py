@@ -46,11 +46,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _figures(plan: "Plan", on_gpu: bool) -> dict[str, Any]:
-    from tinyds.run import estimate
+    from tinyds.run import estimate, resume
 
     size, tokens, given = plan.blueprint.size, plan.steps * plan.tokens_per_step, plan.config.settings.flat()
     warmup_end = min(plan.steps, max(1, int(plan.training.warmup_steps)))
     landmarks = {"start": 1, "peak": warmup_end, "end": plan.steps}
+    refusal = plan.saved and resume.refusal(plan, plan.saved)
+    obstacles = [f"`tinyds train` would stop: {obstacle}" for obstacle in (plan.shortage, refusal) if obstacle]
     return {
         "parameters": size.parameters,
         "non_embedding_parameters": size.non_embedding_parameters,
@@ -60,6 +62,7 @@ def _figures(plan: "Plan", on_gpu: bool) -> dict[str, Any]:
         "gradient_accumulation_steps": plan.batch.accumulation,
         "seq_len": plan.seq_len,
         "steps": plan.steps,
+        "steps_done": plan.saved.progress.step if plan.saved and not refusal else 0,
         "tokens": tokens,
         "epochs": plan.epochs,
         "tokens_per_parameter": tokens / size.parameters,
@@ -71,7 +74,7 @@ def _figures(plan: "Plan", on_gpu: bool) -> dict[str, Any]:
             key: {"value": value, "from": plan.config.origin(key) if value == given[key] else "derived"}
             for key, value in plan.settings.flat().items()
         },
-        "warnings": [*plan.notes, *estimate.warnings_about(plan)],
+        "warnings": [*plan.notes, *estimate.warnings_about(plan), *obstacles],
     }
 
 
@@ -85,11 +88,12 @@ def _show(plan: "Plan", figures: dict[str, Any], device: str) -> None:
     console.show_facts(
         [
             *facts(plan, device),
+            *([("resuming", f"after step {figures['steps_done']:,}")] if figures["steps_done"] else []),
             (
                 "rate",
                 f"{rates['start']:.3g} at the start, {rates['peak']:.3g} at the peak, {rates['end']:.3g} at the end",
             ),
-            ("tokens", f"{figures['tokens_per_parameter']:,.2f} per parameter"),
+            ("tokens", f"{figures['tokens_per_parameter']:.3g} per parameter"),
             (
                 "disk",
                 f"{console.size(figures['disk_bytes'])}, at {console.size(figures['checkpoint_bytes'])} a checkpoint",

@@ -82,11 +82,6 @@ def _nearest_divisors(number: int, near: int) -> str:
 
 
 def count_steps(training: TrainingSettings, batch_size: int, seq_len: int, samples: int) -> int:
-    if samples < batch_size:
-        raise UserError(
-            f"the training data holds {samples:,} sequence(s) of {seq_len:,} tokens, too few for one batch of "
-            f"{batch_size:,}. Pack more text, or lower training.global_batch_size or data.seq_len."
-        )
     if training.max_steps:
         return training.max_steps
     if training.max_tokens:

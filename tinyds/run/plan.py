@@ -35,6 +35,7 @@ class Plan:
     batch: Batch
     seq_len: int
     steps: int
+    saved: TrainerState | None  # the newest of the run so far, unverified
     notes: list[str]
 
     @property
@@ -48,6 +49,16 @@ class Plan:
     @property
     def epochs(self) -> float:
         return self.steps * self.batch.size / self.corpus.samples(self.seq_len)
+
+    @property
+    def shortage(self) -> str | None:
+        """It stops training, but not planning: people size a job before they pack all its data."""
+        if (samples := self.corpus.samples(self.seq_len)) >= self.batch.size:
+            return None
+        return (
+            f"the training data holds {samples:,} sequence(s) of {self.seq_len:,} tokens, too few for one batch of "
+            f"{self.batch.size:,}. Pack more text, or lower training.global_batch_size or data.seq_len."
+        )
 
     @property
     def offloads(self) -> bool:
@@ -80,7 +91,10 @@ def make_plan(config: Config, device: torch.device, ranks: int, ranks_per_node: 
     architecture = _architecture(settings.model, corpus.first, tokenizer, saved, notes)
 
     seq_len = settings.data.seq_len = sequence_length(settings.data.seq_len, corpus.first, context_of(architecture))
-    batch = split_batch(config, ranks, seq_len, kept=saved.settings["training.global_batch_size"] if saved else None)
+    blueprint = Blueprint(settings.model, architecture)
+    same_model = saved and not saved.model_changes(blueprint.identity())
+    kept = saved.settings["training.global_batch_size"] if saved and same_model else None
+    batch = split_batch(config, ranks, seq_len, kept)
     steps = count_steps(training, batch.size, seq_len, corpus.samples(seq_len))
     for stream in corpus.train:
         if not stream.samples(seq_len):
@@ -93,13 +107,12 @@ def make_plan(config: Config, device: torch.device, ranks: int, ranks_per_node: 
 
     _choose_execution(config, training, device, ranks, ranks_per_node)
     ds_config = _ds_config(config, training, architecture.hidden_size, notes)
-    blueprint = Blueprint(settings.model, architecture)
     if settings.data.mask_documents and not blueprint.traits.separates_documents:
         raise UserError(
             f"a {architecture.model_type} model would ignore data.mask_documents, and attend across documents. "
             "Turn it off, or choose an architecture such as llama, qwen3 or gpt2."
         )
-    return Plan(config, settings, ds_config, corpus, tokenizer, blueprint, batch, seq_len, steps, notes)
+    return Plan(config, settings, ds_config, corpus, tokenizer, blueprint, batch, seq_len, steps, saved, notes)
 
 
 def sequence_length(asked: int | None, data: PackedFolder, context: int | None) -> int:

@@ -1,12 +1,11 @@
 """Where a run goes on from, and whether it is still the same run."""
 
-import json
-from collections.abc import Callable, Mapping
-from typing import Any
+import shlex
+from collections.abc import Callable
 
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.shelf import first_damage
-from tinyds.checkpoint.state import Progress, TrainerState
+from tinyds.checkpoint.state import Progress, TrainerState, changes
 from tinyds.config.layer import shown
 from tinyds.distributed import World
 from tinyds.engine.base import Engine
@@ -38,7 +37,8 @@ def starting_checkpoint(plan: Plan, folder: RunFolder, world: World, warn: Calla
     return branch_point(asked)
 
 
-def require_same_run(plan: Plan, state: TrainerState, checkpoint: Checkpoint) -> None:
+def refusal(plan: Plan, state: TrainerState) -> str | None:
+    """Why the plan cannot go on from this state, if it is another run."""
     now = plan.settings.flat()
     differences = []
     if state.data != plan.corpus.identity():
@@ -47,24 +47,21 @@ def require_same_run(plan: Plan, state: TrainerState, checkpoint: Checkpoint) ->
             f"the data has other {'weights' if same_content else 'content'}: data.path was "
             f"{shown(state.settings['data.path'])}, and is now {shown(now['data.path'])}"
         )
-    model = json.loads(json.dumps(plan.blueprint.identity()))
-    differences += [f"model.{change}" for change in _changes(state.model, model)]
-    differences += _changes({key: state.settings[key] for key in _FIXED}, now)
-    if differences:
-        raise UserError(
-            f"cannot resume from {checkpoint.path}: {'; '.join(differences[:6])}. Put that back, or choose another "
-            "training.output_dir (model.pretrained=CHECKPOINT starts a new run from these weights)."
-        )
+    differences += [f"model.{change}" for change in state.model_changes(plan.blueprint.identity())]
+    differences += changes({key: state.settings[key] for key in _FIXED}, now)
+    if not differences:
+        return None
+    run = RunFolder(plan.training.output_dir)
+    its_settings = f" (--config {shlex.quote(str(run.config))} does)" if run.config.exists() else ""
+    return (
+        f"cannot resume {plan.training.resume_from_checkpoint or run.path} at step {state.progress.step:,}: "
+        f"{'; '.join(differences[:6])}. Put that back{its_settings}, or choose another training.output_dir. "
+        "model.pretrained=CHECKPOINT starts a new run from these weights."
+    )
 
 
 def honoured_changes(plan: Plan, state: TrainerState) -> list[str]:
-    return _changes({k: v for k, v in state.settings.items() if k not in _UNREMARKABLE}, plan.settings.flat())
-
-
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A key that only one side has comes from another release, of tinyds or of transformers."""
-    shared = [key for key in before if key in now and before[key] != now[key]]
-    return [f"{key} was {shown(before[key])}, and is now {shown(now[key])}" for key in shared]
+    return changes({k: v for k, v in state.settings.items() if k not in _UNREMARKABLE}, plan.settings.flat())
 
 
 def capture(plan: Plan, engine: Engine, progress: Progress) -> TrainerState:

@@ -34,18 +34,23 @@ _SHARDED_FOR_MEMORY = 100e6  # parameters; whoever shards more than this needs t
 def run_session(plan: Plan, world: World, interruptions: Interruptions) -> TrainResult:
     folder = RunFolder(plan.training.output_dir)
     _require_hardware(plan, world)
+    if plan.shortage:
+        raise UserError(plan.shortage)
     with folder.claimed(world), contextlib.ExitStack() as cleanup:
         checkpoint = resume.starting_checkpoint(plan, folder, world, console.warn)
         state = checkpoint.state() if checkpoint else None
-        if checkpoint and state:
-            resume.require_same_run(plan, state, checkpoint)
+        if state and (refusal := resume.refusal(plan, state)):
+            raise UserError(refusal)
+        changes = resume.honoured_changes(plan, state) if state else []
         finished_at = world.on_leader(folder.finished_at)
         step = state.progress.step if state else finished_at or 0
         if reason := _nothing_to_do(plan, folder, checkpoint, step, finished_at):
             console.say(reason)
+            if changes:
+                console.warn(f"nothing was trained, so these changes had no effect: {'; '.join(changes)}.")
             return _result(folder, step, finished=step >= plan.steps)
 
-        summary.show_start(plan, world, checkpoint, resume.honoured_changes(plan, state) if state else [])
+        summary.show_start(plan, world, checkpoint, changes)
         try:
             loop = _assemble(plan, folder, world, checkpoint, interruptions, cleanup)
             reason_to_pause = loop.run()
