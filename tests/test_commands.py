@@ -42,6 +42,21 @@ def test_a_wrong_command_or_flag_suggests_the_right_one(cli):
     Job("train", "--dsconfig", "z2", ranks=2).fail(2, "Did you mean --ds_config")
 
 
+@pytest.mark.parametrize(
+    ("typed", "phrase"),
+    [
+        ("plan --max-steps 5", "training.max_steps=VALUE"),
+        ("generate MODEL Once", "--prompt"),
+        ("plan data.path={data}x", "Did you mean {data}?"),
+        ("plan data.path={data} model.n_layer=2", "Did you mean num_hidden_layers?"),
+        ("inspect {run}/final", "is a plain model"),
+    ],
+)
+def test_a_habit_from_elsewhere_or_a_typo_gets_the_remedy(typed, phrase, data, undisturbed, cli):
+    status, _, errors = cli(*(word.format(data=data, run=undisturbed) for word in typed.split()))
+    assert status == 2 and phrase.format(data=data) in errors
+
+
 def test_help_lists_every_setting_and_imports_no_slow_library():
     script = "import sys, atexit, tinyds.cli; atexit.register(lambda: print(*sys.modules)); tinyds.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "train", "--help"], capture_output=True, text=True, check=True)

@@ -99,8 +99,9 @@ def test_a_file_as_people_save_it_gives_the_same_settings(saved, write):
         ("a: &a [*a]", "expands to more than"),
         ("a: " + "[" * 5000, "not valid YAML"),
         ("#" * 1_000_001, "too large"),
+        ("\n", "is empty"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_broken_file_is_named_with_its_cause(content, message, write):
     with pytest.raises(UserError, match=rf"mine\.yaml.*{message}"):
@@ -111,6 +112,7 @@ def test_a_broken_file_is_named_with_its_cause(content, message, write):
     ("typed", "message"),
     [
         ("training.lerning_rate=1", "Did you mean training.learning_rate"),
+        ("training.lr=1", "Did you mean training.learning_rate"),
         ("max_steps=1", "Did you mean training.max_steps"),
         ("training.seq_len=1", "Did you mean data.seq_len"),
         ("training.max_steps=many", "training.max_steps cannot be many"),

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tinyds.config.layer import KEYS
 from tinyds.errors import TinydsError, UserError, did_you_mean
 from tinyds.launcher import Launch, failure
 
@@ -32,10 +33,17 @@ _USAGE = "\n".join(
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        flags = [flag for action in self._actions for flag in action.option_strings]
-        unknown = message.partition("unrecognized arguments: ")[2].split()[:1]
-        hint = did_you_mean(unknown[0], flags) if unknown else ""
-        raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        raise UserError(f"{message}.{self._hint(unknown[0]) if unknown else ''} See `{self.prog} --help`.")
+
+    def _hint(self, word: str) -> str:
+        flags = [flag for action in self._actions for flag in action.option_strings if action.dest != "help"]
+        if not word.startswith("-"):
+            return f" A value needs its flag, such as {flags[0]}."
+        name = word.lstrip("-").partition("=")[0].replace("-", "_")
+        if "--config" in flags and (keys := [key for key in KEYS if f".{key}".endswith(f".{name}")]):
+            return f" Write a setting as {keys[0]}=VALUE."
+        return did_you_mean(word, flags)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -55,10 +55,12 @@ def layer_of(content: Mapping[str, Any], origin: str, stated: bool = True) -> La
 
 def suggestion(key: str) -> str:
     name = key.rpartition(".")[2]
-    in_another_section = [known for known in KEYS if known.partition(".")[2] == name]
-    if in_another_section:
-        return f" Did you mean {in_another_section[0]}?"
-    return did_you_mean(key, [*KEYS, *Settings.model_fields]) or " `tinyds train --help` lists the settings."
+    for known in KEYS:
+        its_name = known.partition(".")[2]
+        if name in (its_name, "".join(word[0] for word in its_name.split("_"))):  # in another section, or as lr
+            return f" Did you mean {known}?"
+    sections = [] if "." in key else list(Settings.model_fields)
+    return did_you_mean(key, [*KEYS, *sections]) or " `tinyds train --help` lists the settings."
 
 
 def _example(section: str) -> str:

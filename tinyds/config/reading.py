@@ -78,6 +78,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
 
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # what a config copied from a web page is indented with
+    if not text.strip():
+        raise UserError(f"{path} is empty. Save it again, or leave it out.")
     suffix = path.suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip().startswith("{"))
     try:

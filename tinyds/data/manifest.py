@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from tinyds.errors import UserError, first_line
+from tinyds.errors import UserError, did_you_mean, first_line
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -40,8 +40,10 @@ class Manifest(BaseModel):
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
+        others = [str(manifest.parent) for manifest in sorted(folder.parent.glob(f"*/{MANIFEST}"))]
         raise UserError(
-            f"no packed data in {folder}. Run `make prep`, or `tinyds prep YOUR_TEXT --out DIR` and pass that folder."
+            f"no packed data in {folder}.{did_you_mean(str(folder), others)} Run `make prep`, or "
+            "`tinyds prep YOUR_TEXT --out DIR` and pass that folder."
         )
     try:
         fields = json.loads(path.read_bytes())

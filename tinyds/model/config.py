@@ -122,7 +122,8 @@ def _refuse_unknown(fields: dict[str, Any], kind: Any, prefix: str) -> None:
     for name in fields.keys() - known:
         ours = [key.removeprefix("model.") for key in KEYS if key.startswith("model.")]
         misplaced = any(key.endswith(f".{name}") for key in KEYS)
-        hint = suggestion(name) if misplaced else did_you_mean(name, [*sorted(known), *ours])
+        common = {its: usual for usual, its in CONFIG_MAPPING["gpt2"].attribute_map.items()}  # nanoGPT's names
+        hint = suggestion(name) if misplaced else did_you_mean(common.get(name, name), [*sorted(known), *ours])
         raise UserError(f"{prefix}{name} is not a setting of a {kind.model_type} model.{hint or ' Remove it.'}")
 
 

@@ -62,6 +62,10 @@ def count(number: float) -> str:
     return f"{number:,.0f}"
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def size(n_bytes: float) -> str:
     for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
         if n_bytes >= unit:

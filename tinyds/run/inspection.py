@@ -26,6 +26,8 @@ def describe(path: Path, blocks: int) -> dict[str, Any]:
         return _run(run)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give packed data, a checkpoint or a run folder.")
+    if (path / "config.json").exists():
+        raise UserError(f"{path} is a plain model, with no record of its training. `tinyds eval` measures it.")
     raise UserError(f"{path} is not packed data, a checkpoint or a run folder. For a folder of runs, give {path}/*")
 
 

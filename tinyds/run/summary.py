@@ -8,7 +8,7 @@ from tinyds.config.resolve import DEFAULT, preset_names
 from tinyds.distributed import World
 from tinyds.hardware import device_name
 from tinyds.report import console
-from tinyds.report.console import count
+from tinyds.report.console import count, counted
 from tinyds.run.estimate import warnings_about
 from tinyds.run.plan import Plan
 from tinyds.run.result import TrainResult
@@ -48,7 +48,7 @@ def facts(plan: Plan, device: str) -> list[tuple[str, str]]:
     compiled = ", compiled" if training.torch_compile else ""
     tokens = sum(len(stream) for stream in corpus.train)
     sources = ", ".join(str(folder.path) for folder in corpus.folders)
-    warmup = "" if training.lr_scheduler_type == "constant" else f", {training.warmup_steps:,} warmup steps"
+    warmup = "" if training.lr_scheduler_type == "constant" else f", {counted(training.warmup_steps, 'warmup step')}"
     return [
         (
             "model",
@@ -57,18 +57,16 @@ def facts(plan: Plan, device: str) -> list[tuple[str, str]]:
         ),
         ("", ", ".join(filter(None, features))),
         ("data", f"{sources}: {count(tokens)} tokens, vocabulary {model.config.vocab_size:,}"),
-        (
-            "engine",
-            f"{engine_name(plan)} on {batch.ranks} x {device}, {precision}{compiled}",
-        ),
+        ("engine", f"{engine_name(plan)} on {batch.ranks} x {device}, {precision}{compiled}"),
         (
             "batch",
-            f"{batch.size} sequences of {plan.seq_len:,} tokens = {batch.micro} per device x {batch.accumulation} "
-            f"accumulation x {batch.ranks} rank{'s' * (batch.ranks > 1)}",
+            f"{counted(batch.size, 'sequence')} of {plan.seq_len:,} tokens = {batch.micro} per device x "
+            f"{batch.accumulation} accumulation x {counted(batch.ranks, 'rank')}",
         ),
         (
             "length",
-            f"{plan.steps:,} steps, {count(plan.steps * plan.tokens_per_step)} tokens, {plan.epochs:.2f} epochs",
+            f"{counted(plan.steps, 'step')}, {count(plan.steps * plan.tokens_per_step)} tokens, "
+            f"{plan.epochs:,.2f} epochs",
         ),
         ("optimizer", f"{training.optim} at {training.learning_rate:g}, {training.lr_scheduler_type}{warmup}"),
         ("output", training.output_dir),
@@ -95,7 +93,8 @@ def show_end(plan: Plan, result: TrainResult, reason_to_pause: str) -> None:
         console.say(f"The same command {way_on}resumes.")
         return
     trained = result.results["train"]
-    console.say(f"\nFinished {result.step:,} steps in {console.duration(trained['train_seconds'])} of training.")
+    time = console.duration(trained["train_seconds"])
+    console.say(f"\nFinished {counted(result.step, 'step')} in {time} of training.")
     test = [("test loss", f"{result.results['test']['loss']:.4f}")] if "test" in result.results else []
     console.show_facts(
         [
