@@ -23,7 +23,7 @@ AUTO_BATCH = dict.fromkeys(
 def planned(data, tmp_path):
     def plan(ds_config, yaml="", ranks=2, **training):
         (tmp_path / "ds.json").write_text(json.dumps(ds_config))
-        (tmp_path / "mine.yaml").write_text(yaml)
+        (tmp_path / "mine.yaml").write_text(yaml or "{}")
         overrides = {**TINY_MODEL, "data.path": str(data), "training": {"output_dir": str(tmp_path), **training}}
         config = load_config([tmp_path / "mine.yaml"], tmp_path / "ds.json", overrides)
         return make_plan(config, torch.device("cpu"), ranks, ranks)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from tinyds.data.manifest import Manifest
-from tinyds.report.console import console, duration, say, show_facts, show_table, size
+from tinyds.report.console import console, counted, duration, say, show_facts, show_table, size
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -75,6 +75,6 @@ def show_summary(headline: str, manifest: Manifest, tokenizer: str, skipped: dic
     show_facts(
         [
             ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
-            ("skipped", ", ".join(f"{n:,} {kind}{'s' * (n != 1)}" for kind, n in skipped.items()) or "nothing"),
+            ("skipped", ", ".join(counted(n, kind) for kind, n in skipped.items()) or "nothing"),
         ]
     )
