@@ -1,7 +1,6 @@
 """Arguments in, exit status out. Commands import their libraries only when they run, so help is instant."""
 
 import argparse
-import errno
 import importlib
 import os
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tinyds.config.layer import KEYS
-from tinyds.errors import TinydsError, UserError, did_you_mean
+from tinyds.errors import TinydsError, UserError, did_you_mean, is_disk_full
 from tinyds.launcher import Launch, failure
 
 COMMANDS = {
@@ -85,7 +84,7 @@ def _run(words: list[str]) -> None:
 
 
 def _explained(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if is_disk_full(error):
         return f"error: the disk is full ({error}). What was saved is intact. Free some space, and run this again."
     launch = Launch.from_environment()
     if launch.size == 1:

@@ -1,6 +1,7 @@
 """The errors that tinyds reports as one message, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -20,6 +21,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence (with its leading space) that offers the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """A quota or a limit on file size counts too."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def first_line(error: BaseException) -> str:

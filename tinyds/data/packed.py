@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tinyds.data.manifest import TOKENIZER, Shard, read_manifest
+from tinyds.data.manifest import TOKENIZER, read_manifest
 from tinyds.errors import UserError, first_line
 from tinyds.files import inside, sha256_of
 
@@ -58,9 +58,7 @@ class TokenStream:
         self.bytes = folder.manifest.splits[split].bytes
         self._shards = folder.manifest.splits[split].shards
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
-        self._mapped = functools.lru_cache(maxsize=128)(
-            lambda index: self._map(self._shards[index])
-        )  # each holds a file
+        self._mapped = functools.lru_cache(maxsize=128)(self._map)  # each holds a file open
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -83,7 +81,8 @@ class TokenStream:
             raise UserError(f"{self.folder.path} is damaged: it holds ids outside its vocabulary. Run prep again.")
         return tokens
 
-    def _map(self, shard: Shard) -> np.ndarray:
+    def _map(self, index: int) -> np.ndarray:
+        shard = self._shards[index]
         path = inside(self.folder.path, shard.file)
         try:
             tokens = np.load(path, mmap_mode="r", allow_pickle=False)

@@ -1,6 +1,5 @@
 """One prep, from settings to a finished folder."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tinyds.data.manifest import TOKENIZER, Manifest, Split
-from tinyds.errors import TinydsError, UserError
+from tinyds.errors import TinydsError, UserError, is_disk_full
 from tinyds.packing.corpus import Corpus
 from tinyds.packing.encoder import Encoder, FastEncoderDiffers
 from tinyds.packing.folder import Checkpoint, OutputFolder
@@ -118,7 +117,7 @@ def _explained(folder: OutputFolder, observer: Observer) -> Iterator[None]:
         raise
     except OSError as error:
         where = error.filename or folder.path
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if is_disk_full(error):
             raise TinydsError(
                 f"no room to write {where} ({error.strerror}). Free some space and run the same command: "
                 "finished shards and earlier packed data are kept."

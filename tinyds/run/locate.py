@@ -14,7 +14,7 @@ def locate_model(model: str | Path) -> str:
     """Something that `transformers` opens. For a run, that is its final model, or else its newest sound checkpoint."""
     path = Path(model).expanduser()
     if not path.exists():
-        looks_local = path.is_absolute() or str(model)[:1] in "." or len(path.parts) > 2
+        looks_local = path.is_absolute() or str(model).startswith(".") or len(path.parts) > 2
         if looks_local or (len(path.parts) == 2 and path.parent.is_dir()):
             raise UserError(f"{model} does not exist. Give a run folder, a transformers folder or a Hub name.")
         return str(model)
