@@ -54,11 +54,11 @@ def main(arguments: Sequence[str]) -> None:
 def whole_run(clock: Clock, settings: dict[str, Any], engine: str) -> None:
     save, seen = Loop.save, []
 
-    def note_and_save(loop: Loop) -> None:
+    def note_and_save(loop: Loop, *args: Any, **kwargs: Any) -> None:
         size = loop.plan.model.size.parameters
         estimate = loop.plan.workload.memory_bytes(loop.plan.layout, loop.plan.batch)
         seen.append((peak_memory_bytes(DEVICE), estimate, size))
-        save(loop)
+        save(loop, *args, **kwargs)
 
     with mock.patch.object(Loop, "save", note_and_save):
         tinyds.train(settings, ds_config=engine if engine.startswith("z") else None)
