@@ -2,6 +2,9 @@
 
 The piece is the whole parameter in one process and under DDP, some rows under FSDP2, and a slice, possibly empty,
 under ZeRO. The optimizer, the gradient statistics and checkpoints are written once, in terms of pieces.
+
+A replica is a run of consecutive ranks whose pieces make up the whole model once: one rank under DDP, a node under
+FSDP2 with shards inside each node, and all the ranks under ZeRO.
 """
 
 from collections.abc import Mapping, Sequence
@@ -53,6 +56,8 @@ class Sharding:
         self.world = world
         spans_by_rank = world.gather({name: piece.span for name, piece in pieces.items()})
         self._spans = {name: [spans[name] for spans in spans_by_rank] for name in pieces}
+        self._replica_size = _replica_size(spans_by_rank)
+        self.neighbours = _neighbours(self._replica_size, world)
         # Replicas hold the same span, so a sum over the ranks must count it only on the first of them.
         self.counted = {name for name, spans in self._spans.items() if spans.index(spans[world.rank]) == world.rank}
         if world.size > 1 and world.device.type == "cuda":
@@ -88,20 +93,20 @@ class Sharding:
     def distribute(
         self, wholes: Mapping[str, torch.Tensor], owners: Mapping[str, int], local: Mapping[str, torch.Tensor]
     ) -> None:
-        """Fill every rank's pieces in `local` from the owners' whole tensors. The reverse of `collect`."""
+        """Fill the pieces in `local` from their owners' whole tensors. Each owner must be among `neighbours`."""
         sends = []
         for name in local:
             if name in wholes:
                 flat = wholes[name].reshape(-1)
-                sends += [_Transfer(rank, _slice(flat, span)) for rank, span in enumerate(self._spans[name])]
+                sends += [_Transfer(rank, _slice(flat, self._spans[name][rank])) for rank in self.neighbours]
         receives = [_Transfer(owners[name], piece) for name, piece in local.items()]
-        self._exchange(sends, receives, crosses_ranks=self.world.size > 1)
+        self._exchange(sends, receives, crosses_ranks=len(self.neighbours) > 1)
 
     def _holders(self, name: str, owner: int) -> dict[range, int]:
-        """One rank for each distinct span of a parameter. Among replicas the owner is chosen, which saves a send."""
+        """The rank in the owner's own replica that holds each span of a parameter. Another may be on another node."""
         spans = self._spans[name]
-        holders = {span: rank for rank, span in enumerate(spans) if span}
-        holders[spans[owner]] = owner
+        holders = {spans[rank]: rank for rank in _run_around(owner, self._replica_size) if spans[rank]}
+        holders[spans[owner]] = owner  # every rank holds a scalar whole
         return holders
 
     def _exchange(self, sends: list[_Transfer], receives: list[_Transfer], crosses_ranks: bool) -> None:
@@ -127,6 +132,35 @@ class Sharding:
         for peer, tensor in remote:
             sizes[peer] += tensor.numel()
         return [each.tensor for each in remote], sizes
+
+
+def _replica_size(spans_by_rank: list[dict[str, range]]) -> int:
+    """The number of ranks after which the pieces repeat."""
+    ranks = len(spans_by_rank)
+    return next(size for size in range(1, ranks + 1) if spans_by_rank == spans_by_rank[:size] * (ranks // size))
+
+
+def _neighbours(replica_size: int, world: World) -> range:
+    """The ranks with which this one shares out work on whole tensors: its replica, or under DDP its node.
+
+    Other such groups repeat that work, so that none of it crosses the network. They must get the same bits, or their
+    weights would drift apart. So unless all the nodes are alike, the work is done once, by all ranks together.
+    """
+    if world.device.type == "cuda":
+        arithmetic = torch.cuda.get_device_name(world.device)
+    else:
+        arithmetic = f"{torch.backends.cpu.get_cpu_capability()} on {torch.get_num_threads()} threads"
+    nodes_are_alike = len(set(world.gather((arithmetic, world.local_size)))) == 1
+    size = replica_size if replica_size > 1 else world.local_size
+    if not nodes_are_alike or world.size % size:
+        return range(world.size)
+    return _run_around(world.rank, size)
+
+
+def _run_around(rank: int, size: int) -> range:
+    """Of the runs of `size` consecutive ranks, the one that holds `rank`."""
+    first = rank - rank % size
+    return range(first, first + size)
 
 
 def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:

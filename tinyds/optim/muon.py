@@ -1,12 +1,13 @@
 """Muon (Jordan et al., 2024) on sharded matrices: momentum, with each matrix's update made nearly orthogonal.
 
-Momentum is elementwise, so it stays with each piece. Orthogonalizing needs the whole matrix, so the ranks deal the
-matrices out among themselves, and send the results back. The arithmetic is that of `torch.optim.Muon` with
-`adjust_lr_fn="match_rms_adamw"`, which cannot run on ZeRO's flat partitions.
+Momentum is elementwise, so it stays with each piece. Orthogonalizing needs the whole matrix, so neighbouring
+ranks deal the matrices out among themselves, and send the results back. The arithmetic is that of `torch.optim.Muon`
+with `adjust_lr_fn="match_rms_adamw"`, which cannot run on ZeRO's flat partitions.
 
 Shapes: N matrices of R rows and C columns.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -61,11 +62,11 @@ class Muon:
         by_shape = defaultdict(list)
         for name in names:
             by_shape[self._sharding.pieces[name].shape].append(name)
-        ranks = self._sharding.world.size
+        ranks = self._sharding.neighbours
         for shape, alike in by_shape.items():
-            per_round = ranks * max(1, _ROUND_ELEMENTS // shape.numel())
+            per_round = len(ranks) * max(1, _ROUND_ELEMENTS // shape.numel())
             for first in range(0, len(alike), per_round):
-                yield shape, {name: turn % ranks for turn, name in enumerate(alike[first : first + per_round])}
+                yield shape, dict(zip(alike[first : first + per_round], itertools.cycle(ranks)))
 
 
 def _newton_schulz(matrices_NRC: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
