@@ -138,14 +138,20 @@ def train(
     with interruptions.catching_signals():
         config_files = [config] if isinstance(config, str | Path) else config
         loaded = load_config(config_files, ds_config, settings)
-        with _ranks_joined(loaded.settings.training.verbose) as world, contextlib.ExitStack() as stack:
+        training = loaded.settings.training
+        with _ranks_joined(training.verbose, training.stall_minutes) as world, contextlib.ExitStack() as stack:
+            from tinyds.checkpoint.run_folder import RunFolder
+            from tinyds.stall.watch import ending_on_a_stall
+
+            stack.enter_context(ending_on_a_stall(world, training.stall_minutes, RunFolder(training.output_dir).ending))
+
             from tinyds.checkpoint.run_storage import storage_of
             from tinyds.hardware import Machine
             from tinyds.plan.make import make_plan
             from tinyds.train.session import run_session
             from tinyds.use import hub
 
-            storage = stack.enter_context(storage_of(loaded.settings.training.output_dir, world))
+            storage = stack.enter_context(storage_of(training.output_dir, world))
             plan = make_plan(loaded, Machine.shared_by(world))
             upload, run = plan.upload, plan.saving.output_dir
             name = upload.hub_model_id or Path(run).resolve().name
@@ -337,11 +343,11 @@ def export(
 
 
 @contextlib.contextmanager
-def _ranks_joined(verbose: bool = False) -> Iterator["World"]:
+def _ranks_joined(verbose: bool = False, patience_minutes: float | None = 60) -> Iterator["World"]:
     """Join the other ranks, and silence every rank but the first."""
     from tinyds.distributed import joined
 
-    with quiet_libraries(verbose), joined() as world:
+    with quiet_libraries(verbose), joined(patience_minutes) as world:
         if not world.leads:
             console.quiet = True
         yield world

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from torch._C import _distributed_c10d as c10d
 
-_uncounted: set[str] = set()  # gloo groups, by the recorder's number for them
+_groups_of_saves: set[str] = set()  # gloo groups, by the recorder's number for them
 
 
 class CollectiveCounts(NamedTuple):
     issued: int  # by the host
     started: int  # on a GPU, a collective starts only when the kernels before it are done
     is_waiting: bool  # whether one has started and not finished
+    of_saves: int  # issued by the thread that writes checkpoints, which the others leave out
 
 
 def have_nccl_note_starts() -> None:
@@ -27,21 +28,23 @@ def have_nccl_note_starts() -> None:
 
 
 def collective_counts() -> CollectiveCounts:
-    groups = [(issued, issued, done) for name, (issued, _, done) in _gloo_groups().items() if name not in _uncounted]
+    gloo = _gloo_groups()
+    groups = [(issued, issued, done) for name, (issued, _, done) in gloo.items() if name not in _groups_of_saves]
     groups += _groups("_dump_nccl_trace_json").values()
     return CollectiveCounts(
         issued=sum(issued for issued, _, _ in groups),
         started=sum(started for _, started, _ in groups),
         is_waiting=any(started > done for _, started, done in groups),
+        of_saves=sum(issued for name, (issued, _, _) in gloo.items() if name in _groups_of_saves),
     )
 
 
 @contextlib.contextmanager
-def left_uncounted() -> Iterator[None]:
-    """Leave out of all later counts any gloo group whose first collective is inside the block."""
+def counted_as_saves() -> Iterator[None]:
+    """From now on, count apart any gloo group whose first collective is inside the block."""
     known = set(_gloo_groups())
     yield
-    _uncounted.update(set(_gloo_groups()) - known)
+    _groups_of_saves.update(set(_gloo_groups()) - known)
 
 
 def _gloo_groups() -> dict[str, tuple[int, int, int]]:

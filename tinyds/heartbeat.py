@@ -1,36 +1,47 @@
 """How a rank shows its watchdog that it is getting somewhere, or that it has a reason to be slow.
 
-Put any wait that may rightly be long, in any thread, inside `with heartbeat.excused("waiting for a download")`.
+Put a wait that may rightly be long, and that has a limit of its own, inside `with heartbeat.excused("waiting for X")`.
 
 The record lies in memory that the watchdog's process shares, so it can be read even while this one holds the GIL.
 """
 
 import contextlib
+import enum
 import mmap
 import struct
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_PROGRESS = struct.Struct("qq?103s")  # milestones, beats, is_excused, activity
-_PULSE = struct.Struct("qqq")  # pulses, collectives_issued, collectives_started
+_PROGRESS = struct.Struct("qqB?102s")  # milestones, beats, phase, is_excused, activity
+_PULSE = struct.Struct("qqqq")  # pulses, collectives_issued, collectives_started, collectives_of_saves
 RECORD_BYTES = _PROGRESS.size + _PULSE.size
+
+
+class Phase(enum.IntEnum):
+    """What a rank is doing, which decides what counts as progress. A beat or a collective always does."""
+
+    STARTING = 0  # up to the end of the first step. Reading and writing count, and for a while so does computing
+    STEPPING = 1
+    BETWEEN_STEPS = 2  # evaluating, saving or finishing. Reading and writing count
 
 
 class HeartbeatRecord(NamedTuple):
     milestones: int  # all ranks pass the same ones, so the rank with the fewest is behind
     beats: int
+    phase: int
     is_excused: bool
     activity: str
     pulses: int  # counted by a thread of its own, so it stands still only if no Python code can run
     collectives_issued: int
     collectives_started: int
+    collectives_of_saves: int
 
     @classmethod
     def read(cls, memory: mmap.mmap) -> "HeartbeatRecord":
-        milestones, beats, is_excused, activity = _PROGRESS.unpack_from(memory)
+        milestones, beats, phase, is_excused, activity = _PROGRESS.unpack_from(memory)
         activity = activity.rstrip(b"\0").decode(errors="ignore")
-        return cls(milestones, beats, is_excused, activity, *_PULSE.unpack_from(memory, _PROGRESS.size))
+        return cls(milestones, beats, phase, is_excused, activity, *_PULSE.unpack_from(memory, _PROGRESS.size))
 
 
 class Heartbeat:
@@ -45,19 +56,19 @@ class Heartbeat:
         """Begin a new record, in `memory`."""
         self._memory = memory
         self._milestones = 0
-        self.reach("starting up", may_be_slow=True)
+        self.reach("starting up", Phase.STARTING)
 
-    def reach(self, activity: str, may_be_slow: bool = False) -> None:
-        """Pass a milestone. Every rank must pass the same ones, and `may_be_slow` holds until the next."""
+    def reach(self, activity: str, phase: Phase) -> None:
+        """Pass a milestone. Every rank must pass the same ones."""
         self._milestones += 1
         self._activity = activity
-        self._may_be_slow = may_be_slow
+        self._phase = phase
         self._publish()
 
     def wind_down(self) -> None:
-        """Excuse all that follows. This is no milestone, because a rank that fails gets here alone."""
+        """Leave the steps behind. This is no milestone, because a rank that fails gets here alone."""
         self._activity = "finishing"
-        self._may_be_slow = True
+        self._phase = Phase.BETWEEN_STEPS
         self._publish()
 
     def beat(self) -> None:
@@ -77,18 +88,20 @@ class Heartbeat:
             self._publish()
 
     @property
-    def is_excused(self) -> bool:
-        return self._may_be_slow or bool(self._excuses)
+    def is_in_an_ordinary_step(self) -> bool:
+        return self._phase == Phase.STEPPING and not self._excuses
 
-    def pulse(self, collectives_issued: int, collectives_started: int) -> None:
+    def pulse(self, issued: int, started: int, of_saves: int) -> None:
+        """Show that Python code can run, and how many collectives this rank has made."""
         self._pulses += 1
-        self._memory[_PROGRESS.size :] = _PULSE.pack(self._pulses, collectives_issued, collectives_started)
+        self._memory[_PROGRESS.size :] = _PULSE.pack(self._pulses, issued, started, of_saves)
 
     def _publish(self) -> None:
         with self._lock:
             activity = ", ".join([self._activity, *self._excuses]).encode()
+            progress = _PROGRESS.pack(self._milestones, self._beats, self._phase, bool(self._excuses), activity)
             # Not pack_into, which clears the record first. The watchdog would now and then read those zeros.
-            self._memory[: _PROGRESS.size] = _PROGRESS.pack(self._milestones, self._beats, self.is_excused, activity)
+            self._memory[: _PROGRESS.size] = progress
 
 
 heartbeat = Heartbeat()

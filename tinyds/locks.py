@@ -14,6 +14,8 @@ from pathlib import Path
 
 from filelock import LeaseCompromise, SoftFileLease, Timeout
 
+from tinyds.heartbeat import heartbeat
+
 LEASE_SECONDS = 20.0
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -28,7 +30,8 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         file = held.enter_context(path.open("ab"))  # NFS gives an exclusive lock only to a writer
         try:
-            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with heartbeat.excused("waiting for a lock") if wait else contextlib.nullcontext():
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if a forked child has the file too
         except BlockingIOError:
             raise LockHeld(path) from None
@@ -39,6 +42,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
         yield
 
 
+@heartbeat.excused("waiting for a lock")
 def _take_lease(path: Path, wait: bool) -> SoftFileLease:
     lease = SoftFileLease(
         path,

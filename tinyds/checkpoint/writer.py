@@ -22,7 +22,6 @@ from tinyds.checkpoint.state import TrainerState
 from tinyds.distributed import World
 from tinyds.errors import TinydsError, explained, system_error_behind
 from tinyds.files import flush_to_disk, sha256_of, write_files
-from tinyds.heartbeat import heartbeat
 
 Tensors = dict[str, torch.Tensor]
 
@@ -53,7 +52,7 @@ class CheckpointWriter:
         self._buffers = set(buffers)
         self._keep = keep
         self._storage = storage
-        self._world = world.for_another_thread()
+        self._world = world.for_saves()
         self._thread = ThreadPoolExecutor(1, "tinyds-checkpoint")
         self._writing: Future[None] | None = None
 
@@ -78,8 +77,7 @@ class CheckpointWriter:
     def wait(self) -> None:
         """Wait until the last save is whole. If it failed, every rank raises the same error here."""
         if self._writing:
-            with heartbeat.excused("waiting for a save"):
-                self._writing.result()
+            self._writing.result()
 
     def close(self) -> None:
         self._thread.shutdown(wait=self._world.size == 1)  # with several ranks it may be waiting for one that failed

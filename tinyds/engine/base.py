@@ -14,6 +14,7 @@ from tinyds.engine.inference import Inference
 from tinyds.engine.readout import Reading, Readout
 from tinyds.errors import TinydsError
 from tinyds.hardware import seed_generators
+from tinyds.heartbeat import heartbeat
 from tinyds.model.objective import Objective
 from tinyds.optim.groups import Hyperparameters
 from tinyds.optim.optimizer import Optimizer
@@ -131,6 +132,7 @@ class Engine(Inference, ABC):
     def restore(self, state: Iterable[StateTensor]) -> None:
         """Load weights and optimizer state. Every rank is given every whole tensor in turn, and keeps its piece."""
         for name, moment, whole in state:
+            heartbeat.beat()  # drawing a large model's first weights takes minutes
             if name in self.sharding.pieces:
                 self._state_of(name)[moment].copy_(self.sharding.pieces[name].of(whole))
             else:  # a buffer, whose size may have changed in training

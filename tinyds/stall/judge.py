@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _LEAST_SILENCE_SECONDS = 5  # a busy machine can delay a report this long, however low the limit is
+_LEAST_COMPUTING_SECONDS = 600  # start-up may compute this long with nothing to show, however low the limit is
 
 
 class RankReport(NamedTuple):
@@ -12,18 +13,25 @@ class RankReport(NamedTuple):
     process: str  # its id and its host
     is_stopped: bool = False  # by a signal or a debugger
     holds_gil: bool = False
+    is_computing_at_start: bool = False
+    megabytes_moved: int = 0  # read and written, where that counts as progress
     milestones: int = 0
     beats: int = 0
     is_excused: bool = True
     activity: str = "starting up"
     collectives_issued: int = 0
     collectives_started: int = 0
+    collectives_of_saves: int = 0
     stack: list[str] | None = None  # only once the job has stalled
 
     @property
-    def position(self) -> tuple[int, int, int]:
+    def position(self) -> tuple[int, int, int, int]:
         """All ranks make the same collectives in the same order, so they all wait for the one that has made fewest."""
-        return self.milestones, self.collectives_issued, self.collectives_started
+        return self.milestones, self.collectives_issued, self.collectives_started, self.collectives_of_saves
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        return *self.position, self.beats, self.megabytes_moved
 
 
 class Stall(NamedTuple):
@@ -51,12 +59,16 @@ class Judge:
         self.reports: dict[int, RankReport] = {}
         self._silent_for: dict[int, float] = {}
         self._stopped_for: dict[int, float] = {}
-        self._idle_for = 0.0
+        self._restart_clocks()
+
+    def _restart_clocks(self) -> None:
+        self._without_progress_for = 0.0
+        self._idle_for = 0.0  # with no progress, and no computing at start-up either
 
     def hear(self, rank: int, report: RankReport) -> None:
         before = self.reports.get(rank)
-        if before is None or (before.position, before.beats) != (report.position, report.beats):
-            self._idle_for = 0.0
+        if before is None or before.progress != report.progress:
+            self._restart_clocks()
         self.reports[rank] = report
         self._silent_for[rank] = 0.0
         if before is None or not report.is_stopped:
@@ -73,6 +85,7 @@ class Judge:
     def after(self, seconds: float) -> Stall | None:
         """Let some time pass, and return the stall if there now is one."""
         reports = self.reports
+        self._without_progress_for += seconds
         self._idle_for += seconds
         for rank, report in reports.items():
             self._silent_for[rank] += seconds
@@ -81,16 +94,20 @@ class Judge:
         silent = self.silent_ranks()
         stopped = sorted(rank for rank, report in reports.items() if report.is_stopped)
         if {*silent, *stopped} == reports.keys():  # the whole job is suspended, and each rank gets time to go on
-            self._idle_for = 0.0
+            self._restart_clocks()
             self._stopped_for = dict.fromkeys(reports, 0.0)
             self._silent_for = {rank: min(time, 0.6 * self._limit) for rank, time in self._silent_for.items()}
             return None
         if _is_excused(reports):
+            self._restart_clocks()
+        # Only the ranks that are behind are looked at, because one that waits for a GPU spins as if it were computing.
+        if any(reports[rank].is_computing_at_start for rank in _furthest_behind(reports)):
             self._idle_for = 0.0
 
         # A rank that cannot run at all has no excuse, whatever it was doing.
         is_stall = (
             self._idle_for >= self._limit
+            or self._without_progress_for >= max(self._limit, _LEAST_COMPUTING_SECONDS)
             or max(self._stopped_for.values()) >= self._limit
             or max(self._silent_for.values()) >= silence_limit(self._limit)
         )
@@ -107,13 +124,18 @@ def _is_excused(reports: Mapping[int, RankReport]) -> bool:
     return any(report.is_excused for report in reports.values() if report.milestones == fewest)
 
 
+def _furthest_behind(reports: Mapping[int, RankReport]) -> list[int]:
+    last = min(report.position for report in reports.values())
+    return sorted(rank for rank, report in reports.items() if report.position == last)
+
+
 def _blame(reports: Mapping[int, RankReport]) -> Stall:
     """Find the cause among ranks whose processes all run."""
     if holding := sorted(rank for rank, report in reports.items() if report.holds_gil):  # whose counts are out of date
         return Stall(holding, HOLDS_GIL)
-    last = min(report.position for report in reports.values())
-    behind = sorted(rank for rank, report in reports.items() if report.position == last)
+    behind = _furthest_behind(reports)
     if len(behind) == len(reports):
         return Stall(behind, ALL_ALIKE if len(behind) > 1 else "")
-    hosts_are_level = all(report.position[:2] == last[:2] for report in reports.values())
-    return Stall(behind, GPU_BEHIND if hosts_are_level else BEHIND)
+    hosts_are_level = len({(report.milestones, report.collectives_issued) for report in reports.values()}) == 1
+    gpus_are_level = len({report.collectives_started for report in reports.values()}) == 1
+    return Stall(behind, GPU_BEHIND if hosts_are_level and not gpus_are_level else BEHIND)

@@ -56,6 +56,7 @@ def _watchdog(rank: int, minutes: float, ending_file: Path, links: dict[int, soc
             rank=rank,
             pid=os.getpid(),
             thread=threading.get_ident(),
+            native_thread=threading.get_native_id(),
             leads_its_node=Launch.from_environment().local_rank == 0,
             minutes=minutes,
             ending_file=str(ending_file),
@@ -92,7 +93,7 @@ def _pulse(to_watchdog: socket.socket, interval: float) -> None:
     to_watchdog.settimeout(interval)
     while True:
         counts = collective_counts()
-        heartbeat.pulse(counts.issued, counts.started)
+        heartbeat.pulse(counts.issued, counts.started, counts.of_saves)
         with contextlib.suppress(TimeoutError):
             order = to_watchdog.recv(1)
             if order == KEEP_QUIET:

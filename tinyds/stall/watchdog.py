@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tinyds.heartbeat import RECORD_BYTES, HeartbeatRecord
+from tinyds.heartbeat import RECORD_BYTES, HeartbeatRecord, Phase
 from tinyds.stall import message
 from tinyds.stall.judge import SILENT, Judge, RankReport, Stall, silence_limit
 
@@ -34,7 +34,8 @@ class WatchOrders(NamedTuple):
 
     rank: int
     pid: int
-    thread: int  # the one that trains
+    thread: int  # the one that trains, as Python numbers it
+    native_thread: int  # the same, as the kernel does
     leads_its_node: bool
     minutes: float
     ending_file: str
@@ -94,9 +95,16 @@ class _WatchedRank:
         pulses = fields.pop("pulses")
         self._pulseless_for = self._pulseless_for + seconds_passed if pulses == self._pulses else 0.0
         self._pulses = pulses
+        phase = fields.pop("phase")
+        state = self._read(f"task/{self._orders.native_thread}/stat").rpartition(b")")[2][1:2]
+        if not state and phase == Phase.STARTING:  # with no /proc, a long download cannot be told from a hang
+            fields["is_excused"] = True
         return RankReport(
             process=f"pid {self._orders.pid} on {socket.gethostname()}",
-            is_stopped=self._is_stopped(),
+            is_stopped=state in (b"T", b"t"),
+            is_computing_at_start=state == b"R" and phase == Phase.STARTING,
+            # In a step, an upload in the background must not hide a hang.
+            megabytes_moved=0 if phase == Phase.STEPPING else self._megabytes_moved(),
             holds_gil=self._pulseless_for > 60 * self._orders.minutes / 2,
             **fields,
         )
@@ -125,12 +133,19 @@ class _WatchedRank:
                     break
         self._signal(signal.SIGKILL)
 
-    def _is_stopped(self) -> bool:
+    def _megabytes_moved(self) -> int:
+        """What all the rank's threads have read and written. Whole megabytes leave out the trickle of a lease."""
+        counters = dict(line.split(b": ") for line in self._read("io").splitlines())
+        # The first two grow as each call returns, and the others during a long call or through a memory map.
+        return sum(int(counters.get(name, 0)) for name in (b"rchar", b"wchar", b"read_bytes", b"write_bytes")) >> 20
+
+    def _read(self, name: str) -> bytes:
+        """One of the rank's files in /proc. It is empty if there is none."""
         try:
-            with open(f"/proc/{self._orders.pid}/stat", "rb") as stat:  # noqa: PTH123 (pathlib is slow to import)
-                return stat.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+            with open(f"/proc/{self._orders.pid}/{name}", "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
+                return file.read()
         except OSError:
-            return False
+            return b""
 
     def _tell(self, order: bytes) -> None:
         with contextlib.suppress(OSError):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pydantic import BaseModel, Field
 
 from tinyds.errors import TinydsError, UserError
+from tinyds.heartbeat import heartbeat
 from tinyds.storage.bucket import Bucket, StoredObject
 
 LEASE = ".tinyds-lease"
@@ -85,6 +86,7 @@ class Lease:
         self._bucket.delete(_PROBE)
         return written
 
+    @heartbeat.excused("waiting for a lease")
     def _wait_out(
         self, holder: _Holder, found: StoredObject, seconds: float, in_use: str, say: Callable[[str], None]
     ) -> StoredObject | None:

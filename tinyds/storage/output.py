@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from tinyds.errors import TinydsError, UserError, cause_of
 from tinyds.files import write_text
+from tinyds.heartbeat import heartbeat
 from tinyds.locks import LockHeld, locked
 from tinyds.storage import stamps
 from tinyds.storage.bucket import StoreError
@@ -89,6 +90,7 @@ class StoredOutput:
     def upload_soon(self) -> None:
         self._is_due.set()
 
+    @heartbeat.excused("waiting for an upload")
     def wait(self) -> None:
         """Wait until the store has all that the folder has."""
         self._is_waited_for = True

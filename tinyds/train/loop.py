@@ -10,7 +10,7 @@ from tinyds.data.loader import Loader
 from tinyds.engine.base import Engine, StepResult
 from tinyds.engine.readout import Readout
 from tinyds.evaluate.during_training import Evaluator
-from tinyds.heartbeat import heartbeat
+from tinyds.heartbeat import Phase, heartbeat
 from tinyds.plan.plan import Plan
 from tinyds.report import console
 from tinyds.report.training import Report
@@ -43,7 +43,7 @@ class Loop:
             report.step_done(0)
         first_step = meter.step + 1  # in which the libraries set themselves up
         for step in range(first_step, plan.steps + 1):
-            heartbeat.reach(f"in step {step}", may_be_slow=step == first_step)
+            heartbeat.reach(f"in step {step}", Phase.STARTING if step == first_step else Phase.STEPPING)
             with self.profiler.watching(step):
                 with meter.timing("data_wait_seconds"):
                     batch = self.loader.batch(step)
@@ -78,6 +78,7 @@ class Loop:
         elif not result.loss_scale_can_fall:
             watch.observe(step, math.nan)
         if watch.divergence and watch.has_diverged and not had_diverged:
+            heartbeat.reach(f"waiting for a save after step {step}", Phase.BETWEEN_STEPS)
             self.checkpoints.wait()  # the checkpoint to go back to may still be on its way to the disk
             console.warn(recovery.diverged(self.plan, watch.divergence))
         elif had_diverged and not watch.has_diverged:
@@ -85,7 +86,7 @@ class Loop:
 
     def evaluate(self, step: int) -> dict[str, Any]:
         with self.meter.clock_paused():
-            heartbeat.reach(f"evaluating step {step}", may_be_slow=True)
+            heartbeat.reach(f"evaluating step {step}", Phase.BETWEEN_STEPS)
             validation = self.evaluator.validation()
             self.report.evaluation(step, self.evaluator.scalars(validation), self.evaluator.samples())
         return validation
@@ -98,6 +99,6 @@ class Loop:
         if only_as_best:
             progress.saved_for_best.append(progress.step)
         with self.meter.clock_paused(), self.meter.timing("save_wait_seconds"):
-            heartbeat.reach(f"saving step {progress.step}", may_be_slow=True)
+            heartbeat.reach(f"saving step {progress.step}", Phase.BETWEEN_STEPS)
             self.report.flush()
             self.checkpoints.save(self.engine.state(), trainer_state(self.plan, self.engine, progress))

@@ -18,7 +18,6 @@ from tinyds.plan.checks import too_little_data
 from tinyds.plan.plan import Plan
 from tinyds.report import console
 from tinyds.report.callbacks import Callback, Callbacks
-from tinyds.stall.watch import ending_on_a_stall
 from tinyds.train import recovery, rehearsal, resume, setup, summary
 from tinyds.train.finish import finish
 from tinyds.train.loop import Loop
@@ -33,8 +32,7 @@ def run_session(
     setup.require_precision(plan, world)
     if shortage := too_little_data(plan):
         raise UserError(shortage)
-    stall_watch = ending_on_a_stall(world, plan.stopping.stall_minutes, folder.ending)
-    with stall_watch, storage.claimed(folder, world), contextlib.ExitStack() as cleanup:
+    with storage.claimed(folder, world), contextlib.ExitStack() as cleanup:
         checkpoint = resume.starting_checkpoint(folder, plan.saving.resume_from_checkpoint, world, console.warn)
         state = checkpoint.state() if checkpoint else None
         if state and (refusal := resume.refusal(plan, state)):

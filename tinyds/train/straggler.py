@@ -29,7 +29,7 @@ class WaitSampler:
     def _sample(self) -> None:
         samples = 0
         while not self._closed.wait(1 / _SAMPLES_PER_SECOND):
-            if not heartbeat.is_excused:  # as it is while the rank compiles, evaluates or saves
+            if heartbeat.is_in_an_ordinary_step:  # and not compiling, evaluating or saving
                 samples = min(samples + 1, _REMEMBERED_SAMPLES)
                 self.share += (collective_counts().is_waiting - self.share) / samples
 

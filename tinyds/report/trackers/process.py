@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import IO, Any
 
 from tinyds.errors import cause_of
+from tinyds.heartbeat import heartbeat
 from tinyds.report import console
 from tinyds.report.trackers.base import Deadlines, Ending, RunDescription
 
@@ -95,6 +96,7 @@ class _TrackerProcess:
         if self._feeding.is_alive():
             self._lines.put(json.dumps(entry) + "\n")
 
+    @heartbeat.excused("waiting for a tracker")
     def wait_until(self, deadline: float) -> None:
         self._listening.join(max(0.0, deadline - time.monotonic()))
         if self._listening.is_alive():
