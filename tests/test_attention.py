@@ -66,7 +66,7 @@ def test_the_block_mask_lists_the_blocks_that_torch_would(seed):
 
 
 def test_flex_attention_is_not_used_where_it_fails_its_check():
-    assert not attention_cuda.flex_works(CPU, torch.float32, 16)  # it has no backward pass on a CPU
+    assert "fails here" in attention_cuda.flex_failure(CPU, torch.float32, 16)  # it has no backward pass on a CPU
 
 
 @pytest.mark.parametrize("kernel", [attention_cpu.in_bands, attention_cuda.with_repeated_heads])

@@ -240,8 +240,9 @@ def test_on_a_gpu_flex_attention_passes_its_check():
     """In a process of its own, because ranks cannot be forked once CUDA has started."""
     script = """if True:
         import torch
-        from tinyds.kernels.attention_cuda import flex_works
-        assert flex_works(torch.device("cuda"), torch.float16, 64)
+        from tinyds.kernels.attention_cuda import flex_failure
+        failure = flex_failure(torch.device("cuda"), torch.float16, 64)
+        assert failure is None, failure
     """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -23,6 +23,8 @@ from tinyds.kernels.sequence_parallel import SequencePart, SplitMask
 from tinyds.kernels.tree import TreeVisibility
 from tinyds.kernels.visibility import Visibility, attend_by_segment
 
+_DROPOUT_FIELDS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+
 
 class Attention:
     """The attention of one model on one device.
@@ -35,12 +37,41 @@ class Attention:
         self._device = device
         self._dtype = hardware.DTYPES[precision]
         self._sparse = sparse
-        self._may_use_flex = compiled and device.type == "cuda"
-        self._function = functools.partial(_attend, _causal_kernel(device, precision, compiled))
+        self._compiled = compiled
+        self._causal_kernel = _causal_kernel(device, precision, compiled)
+        self._function = functools.partial(_attend, self._causal_kernel)
 
-    def kernels(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def kernels(self) -> Iterator[None]:
         """The context in which a block runs."""
-        return _overriding_sdpa(ALL_ATTENTION_FUNCTIONS, self._function)
+        # Outside training the shapes keep changing, and a model that is not sparse may give SDPA a mask unseen.
+        may_use_cudnn = self._sparse and torch.is_grad_enabled()
+        backends = contextlib.nullcontext() if may_use_cudnn else attention_cuda.without_cudnn()
+        with _overriding_sdpa(ALL_ATTENTION_FUNCTIONS, self._function), backends:
+            yield
+
+    def describe(self, config: Any, tokens: int, has_documents: bool) -> str:
+        """The kernel that trains a model on sequences of `tokens`, and why if a faster one cannot."""
+        on_gpu = self._device.type == "cuda"
+        if not self._sparse:
+            return "the model's own code" + (", without cuDNN, as it may pass SDPA a mask" if on_gpu else "")
+
+        dropout = max(getattr(config, name, None) or 0.0 for name in _DROPOUT_FIELDS)
+        if has_documents or _has_window_within(config, tokens):
+            obstacle = "has no dropout" if on_gpu and dropout else self._flex_obstacle(config)
+            return f"SDPA on each segment, as FlexAttention {obstacle}" if obstacle else "FlexAttention"
+        if on_gpu:
+            return attention_cuda.describe_causal(self._device, self._dtype, tokens, _head_width(config), dropout)
+        if self._causal_kernel is attention_cpu.in_bands and not dropout:
+            return "matrix products in bands"
+        return "SDPA's math kernel, as its flash kernel has no dropout on a CPU" if dropout else "SDPA's flash kernel"
+
+    def _flex_obstacle(self, config: Any) -> str | None:
+        if self._device.type != "cuda":
+            return "trains only on a GPU"
+        if not self._compiled:
+            return "needs training.torch_compile"
+        return attention_cuda.flex_obstacle(self._device, self._dtype, _head_width(config))
 
     @contextlib.contextmanager
     def masks(
@@ -85,11 +116,19 @@ class Attention:
         if as_trees:
             return TreeVisibility(positions_BT, window, self._device, kernels.MASKED_BAND_ROWS)
         visibility = Visibility(positions_BT, window, self._device, kernels.MASKED_BAND_ROWS)
-        if self._may_use_flex:
-            head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-            if attention_cuda.flex_works(self._device, self._dtype, head_width):
-                visibility.block_mask = attention_cuda.block_mask_of(visibility)
+        if self._flex_obstacle(config) is None:
+            visibility.block_mask = attention_cuda.block_mask_of(visibility)
         return visibility
+
+
+def _head_width(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _has_window_within(config: Any, tokens: int) -> bool:
+    window = getattr(config, "sliding_window", None)
+    kinds_of_layer = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return bool(window and window < tokens and "sliding_attention" in kinds_of_layer)
 
 
 def _build_split_mask(part: SequencePart, build_whole_mask: Callable[..., Any], **request: Any) -> SplitMask:
@@ -123,8 +162,11 @@ def _attend(
     if isinstance(attention_mask, SplitMask):
         attend_whole = functools.partial(_attend, causal_kernel, attention_mask=attention_mask.whole, **options)
         return attention_mask.part.attend(attend_whole, module, query, key, value), None
+    if attention_mask is None and options.get("position_bias") is None:
+        return causal_kernel(module, query, key, value, None, **options)
     if not isinstance(attention_mask, Visibility):
-        return causal_kernel(module, query, key, value, attention_mask, **options)
+        with attention_cuda.without_cudnn():
+            return causal_kernel(module, query, key, value, attention_mask, **options)
 
     if options.get("position_bias") is not None or options.get("softcap") is not None:
         raise NotImplementedError("this model changes its attention scores, which the sparse kernels cannot do")
@@ -132,7 +174,13 @@ def _attend(
     key, value = (repeat_kv(each, query.size(1) // each.size(1)) for each in (key, value))
     if attention_mask.block_mask is not None and not dropout:  # FlexAttention has no dropout
         return attention_cuda.block_sparse(query, key, value, attention_mask.block_mask, scale), None
-    return attend_by_segment(query, key, value, attention_mask, scale, dropout), None
+    return _fall_back_on_segments(query, key, value, attention_mask, scale, dropout), None
+
+
+@torch.compiler.disable  # the lengths differ in every batch, and would make a compiled block compile again
+def _fall_back_on_segments(*arguments: Any) -> Tensor:
+    with attention_cuda.without_cudnn():
+        return attend_by_segment(*arguments)
 
 
 def _no_documents(position_ids: Tensor) -> None:

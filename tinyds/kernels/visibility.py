@@ -74,7 +74,6 @@ class Visibility:
         return bands
 
 
-@torch.compiler.disable  # the lengths differ in every batch, and would make a compiled block compile again
 def attend_by_segment(
     query_BHTD: Tensor,
     key_BHTD: Tensor,

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from tinyds.heartbeat import heartbeat
+from tinyds.kernels.attention_cuda import without_cudnn
 from tinyds.model.forward import run
 from tinyds.model.skeleton import Model, anatomy_of
 
@@ -14,9 +16,11 @@ def generate(model: Model, prompt_BT: torch.Tensor, **options: Any) -> torch.Ten
 
     A user's own model is run on the whole text for each token, because a changed block need not work with a cache.
     """
-    if anatomy_of(model) is None:
-        return model.generate(prompt_BT, attention_mask=torch.ones_like(prompt_BT), **options)
-    return _without_a_cache(model, prompt_BT, **options)
+    each_token_is_progress = model.register_forward_pre_hook(lambda *_: heartbeat.beat())
+    with each_token_is_progress, without_cudnn():
+        if anatomy_of(model) is None:
+            return model.generate(prompt_BT, attention_mask=torch.ones_like(prompt_BT), **options)
+        return _without_a_cache(model, prompt_BT, **options)
 
 
 @torch.no_grad()

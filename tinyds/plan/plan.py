@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tinyds.checkpoint.state import Ancestor
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
@@ -20,6 +22,7 @@ from tinyds.data.task_tokens import EncodedTask
 from tinyds.data.tokenizer import Tokenizer
 from tinyds.engine.base import StepRules
 from tinyds.hardware import Machine
+from tinyds.kernels.attention import Attention
 from tinyds.model.config import context_of
 from tinyds.model.spec import ModelSpec
 from tinyds.optim.groups import Hyperparameters
@@ -44,6 +47,11 @@ class DataPlan:
     @property
     def samples(self) -> int:
         return self.corpus.samples(self.seq_len)
+
+    @property
+    def has_documents_apart(self) -> bool:
+        """Whether attention stays inside each document or conversation, in any of the training data."""
+        return self.mask_documents or any(folder.is_chat for folder in self.corpus.folders)
 
     @property
     def mask_after(self) -> int | None:
@@ -202,6 +210,10 @@ class Plan:
     @property
     def saves_best(self) -> bool:
         return self.saving.save_best and self.saving.save_steps > 0
+
+    def attention_on(self, device: torch.device) -> Attention:
+        execution = self.execution
+        return Attention(device, execution.precision, execution.torch_compile, self.model.traits.sparse_attention)
 
     def logs_at(self, step: int) -> bool:
         return self._is_due(step, self.logging.logging_steps)

@@ -15,7 +15,6 @@ from tinyds.distributed import World
 from tinyds.engine.base import Engine
 from tinyds.errors import UserError, first_line
 from tinyds.evaluate.during_training import Evaluator
-from tinyds.kernels.attention import Attention
 from tinyds.kernels.sequence_parallel import SequenceGroup
 from tinyds.model.folder import metadata_files
 from tinyds.model.objective import Objective, compile_failure
@@ -60,7 +59,7 @@ def build_engine(plan: Plan, world: World) -> Engine:
     """Build the engine. Its weights are allocated but not initialized."""
     execution, layout, traits = plan.execution, plan.layout, plan.model.traits
     model = plan.model.skeleton().train()
-    attention = Attention(world.device, execution.precision, execution.torch_compile, traits.sparse_attention)
+    attention = plan.attention_on(world.device)
     objective = Objective(model, traits.head, attention, execution.gradient_checkpointing, execution.torch_compile)
     if (sharing := plan.batch.sequence_parallel_size) > 1:
         objective.split_sequences_over(SequenceGroup(world.rank % sharing, sharing, world.subgroup(sharing)))

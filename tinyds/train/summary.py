@@ -4,6 +4,8 @@ import dataclasses
 import shlex
 from typing import Any
 
+import torch
+
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.config.resolve import DEFAULT, preset_names
 from tinyds.data.packed import TokenStream
@@ -36,8 +38,8 @@ _COMPARED_SETTINGS = (
 )
 
 
-def facts(plan: Plan, device: str) -> list[tuple[str, str]]:
-    """The labelled lines that describe a plan."""
+def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[str, str]]:
+    """The labelled lines that describe a plan. `attention` is known only on the device itself."""
     model, batch, schedule, corpus = plan.model, plan.batch, plan.schedule, plan.data.corpus
     size = f"{model.size.parameters:,} parameters ({abbreviated(model.size.non_embedding_parameters)} non-embedding)"
     if model.size.active_parameters < model.size.parameters:
@@ -60,12 +62,19 @@ def facts(plan: Plan, device: str) -> list[tuple[str, str]]:
         *(("task", f"{each.task.name}: {task_size(len(each.task.items), each.cut_items)}") for each in plan.tasks),
         ("engine", _engine_line(plan, device)),
         *(("", line) for line in (*_layout_lines(plan), *_split_lines(plan))),
+        *([("attention", attention)] if attention else []),
         ("batch", f"{counted(batch.size, 'sequence')} of {plan.data.seq_len:,} tokens = {split}"),
         ("length", f"{counted(plan.steps, 'step')}, {run_tokens} tokens, {plan.epochs:,.2f} epochs"),
         ("optimizer", optimizer),
         ("output", plan.saving.output_dir),
         *_cache_lines(plan),
     ]
+
+
+def attention_kernel(plan: Plan, device: torch.device) -> str:
+    if plan.model.attention == "eager":
+        return "the model's eager code, which keeps every score"
+    return plan.attention_on(device).describe(plan.model.config, plan.data.seq_len, plan.data.has_documents_apart)
 
 
 def _chat_line(stream: TokenStream) -> str:
@@ -169,7 +178,7 @@ def _engine_name(plan: Plan) -> str:
 def show_start(plan: Plan, world: World, checkpoint: Checkpoint | None, changes: list[str]) -> None:
     for warning in (*plan.warnings, *warnings_about(plan)):
         console.warn(warning)
-    lines = facts(plan, device_name(world.device))
+    lines = facts(plan, device_name(world.device), attention_kernel(plan, world.device))
     is_default_model = all(origin == DEFAULT for key, origin in plan.origins.items() if key.startswith("model."))
     if checkpoint:
         lines.append(("resuming", f"from {checkpoint.path}"))
