@@ -39,6 +39,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     if saved:
         config = keeping_scaled_learning_rate(config, saved.settings)
         training = config.settings.training
+    config = recipe.with_context(config, saved)
     model, model_warnings = plan_model(config, corpus.primary, tokenizer, saved)
     data = _data(config, corpus, tokenizer, model)
     seq_len = data.seq_len
@@ -65,7 +66,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
     layout, batch = fitting.fit(workload, layouts, batches, machine)
 
-    lengths = _lengths(training, budget, batch, seq_len, start)
+    config = recipe.with_warmup(config, _lengths(training, budget, batch, seq_len, start)["max_steps"], saved)
+    lengths = _lengths(config.settings.training, budget, batch, seq_len, start)
     tokens_per_step = batch.size * seq_len
     config = recipe.with_optimizer(config, tokens_per_step, lengths["max_steps"] * tokens_per_step, width, saved)
     config = recipe.with_chat_learning_rate(config, width, saved)

@@ -1,4 +1,4 @@
-"""The rules that scale the `fast` and `chat` presets to a model's width and a run's tokens.
+"""The rules that scale the `fast` and `chat` presets to a model's size and a run's tokens.
 
 Those of `fast` run between two points. One is the preset itself, which was tuned on seconds of training at depth 2. The
 other is nanochat's published recipe for depth 12. Past that, they are nanochat's own rules. A value that the user
@@ -7,7 +7,7 @@ states is left alone.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinyds.checkpoint.state import TrainerState
 from tinyds.config.resolve import Config, with_values
@@ -17,6 +17,8 @@ CHAT_ORIGIN = "the chat recipe"
 _PRESET = "preset fast"
 _CHAT_PRESET = "preset chat"
 _BATCH = "training.global_batch_size"
+_WARMUP = "training.warmup_steps"
+_HEADS = "model.num_attention_heads"
 
 # The preset's point.
 _SMALL_WIDTH = 128
@@ -42,6 +44,74 @@ _MANY_STEPS = 1000
 _FEWEST_STEPS_A_PASS = 100
 _LARGEST_CHAT_BATCH = 128
 _OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "embedding_weight_decay", *_LARGE_MOMENTA, *_LARGE_GUARDS)
+
+
+class _Scale(NamedTuple):
+    """The values that a model has from some depth on."""
+
+    depth: int
+    seq_len: int
+    rope_theta: int
+    head_width: int
+    warmup_steps: int
+
+
+# Below the first, the preset's own values hold. The last is nanochat's, which it keeps at every depth.
+_SCALES = (
+    _Scale(depth=4, seq_len=512, rope_theta=5_000, head_width=64, warmup_steps=10),
+    _Scale(depth=8, seq_len=1024, rope_theta=20_000, head_width=128, warmup_steps=20),
+    _Scale(depth=12, seq_len=2048, rope_theta=100_000, head_width=128, warmup_steps=40),
+)
+
+
+def with_context(config: Config, saved: TrainerState | None) -> Config:
+    """Set the context, the RoPE base and the heads for the depth."""
+    scale = _scale_of(config)
+    if scale is None:
+        return config
+    model = config.settings.flat()
+    positions = model["model.max_position_embeddings"]
+    if config.origin("model.max_position_embeddings") == _PRESET:
+        positions = max(positions, scale.seq_len)
+    ruled = {
+        "model.max_position_embeddings": positions,
+        "model.rope_theta": scale.rope_theta,
+        "data.seq_len": min(scale.seq_len, positions) if isinstance(positions, int) else scale.seq_len,
+    }
+    values = {key: value for key, value in ruled.items() if config.origin(key) == _PRESET}
+
+    # Wide heads do not divide an odd depth's width, and may not suit a stated number of key heads.
+    shape_is_the_depths = not any(map(config.stated, (_HEADS, "model.hidden_size", "model.num_key_value_heads")))
+    if shape_is_the_depths and model["model.hidden_size"] % scale.head_width == 0:
+        values[_HEADS] = model["model.hidden_size"] // scale.head_width
+    return with_values(config, _or_as_begun(values, config, saved), ORIGIN)
+
+
+def with_warmup(config: Config, steps: int, saved: TrainerState | None) -> Config:
+    """Set the warm-up for the depth. It takes at most half of a short run."""
+    scale = _scale_of(config)
+    if scale is None or config.origin(_WARMUP) != _PRESET:
+        return config
+    values = {_WARMUP: min(scale.warmup_steps, steps // 2)}
+    return with_values(config, _or_as_begun(values, config, saved), ORIGIN)
+
+
+def _scale_of(config: Config) -> _Scale | None:
+    """None for a shallow model, and for any but the preset's own architecture."""
+    model = config.settings.model
+    has_the_presets_model = any(
+        source.origin in (_PRESET, ORIGIN) for key, source in config.sources.items() if key.startswith("model.")
+    )
+    if not has_the_presets_model or model.module or not model.depth:
+        return None
+    return next((scale for scale in reversed(_SCALES) if scale.depth <= model.depth), None)
+
+
+def _or_as_begun(values: dict[str, Any], config: Config, saved: TrainerState | None) -> dict[str, Any]:
+    """The rule's values, or those of the run that is being resumed or branched from, if it has the same depth."""
+    if saved is None or saved.settings.get("model.depth") != config.settings.model.depth:
+        return values
+    return {key: saved.settings.get(key, value) for key, value in values.items()}
 
 
 def with_batch(config: Config, budget: float | None, width: int, seq_len: int, samples: int) -> Config:

@@ -1,10 +1,10 @@
 # The quickest way to a given loss, tuned at depth 2 on short runs.
-# model.depth sets the size. plan/recipe.py scales the batch and the optimizer to that, and to the run's length.
+# model.depth sets the size. plan/recipe.py scales the context, the batch and the optimizer to that, and to the run's length.
 model:
   model_type: nanochat
   depth: 2
   max_position_embeddings: 1024
-  rope_theta: 1000  # raise it for sequences much longer than 1,024 tokens
+  rope_theta: 1000
   init_overrides: {embed_tokens: 0.3, o_proj: 0, fc2: 0, lm_head: 0}  # each block starts as the identity
 data:
   seq_len: 256
