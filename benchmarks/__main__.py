@@ -3,10 +3,6 @@
 import importlib
 import sys
 
-import torch
-
-from tinyds.report.console import say
-
 BENCHMARKS = (
     "step",
     "own",
@@ -24,11 +20,20 @@ BENCHMARKS = (
     "startup",
     "prep",
 )
+# These run only when they are named. Each prepares its process before torch or tinyds is imported.
+COMMANDS = ("card", "trace")
 
 
 def main(arguments: list[str]) -> None:
+    if arguments and arguments[0] in COMMANDS:
+        sys.exit(importlib.import_module(f"benchmarks.{arguments[0]}.command").main(arguments[1:]))
     if arguments and arguments[0] not in BENCHMARKS:
-        raise SystemExit(f"{__doc__}\nThe benchmarks: {', '.join(BENCHMARKS)}")
+        raise SystemExit(f"{__doc__}\nThe benchmarks: {', '.join(BENCHMARKS + COMMANDS)}")
+
+    import torch
+
+    from tinyds.report.console import say
+
     for name in arguments[:1] or (("step", "own", "masking") if torch.cuda.is_available() else BENCHMARKS):
         benchmark = importlib.import_module(f"benchmarks.{name}")
         say(f"\n{name}: {(benchmark.__doc__ or '').splitlines()[0]}", style="bold")
