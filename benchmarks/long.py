@@ -57,7 +57,7 @@ def second_step(clock: Clock, settings: dict[str, Any], engine: str) -> None:
     run, train_step, planned = Loop.run, Engine.train_step, []
 
     def note_and_run(loop: Loop) -> Any:
-        planned.append(loop.plan.workload.activation_bytes(loop.plan.batch))
+        planned.append(loop.plan.workload.activation_bytes(loop.plan.layout, loop.plan.batch))
         return run(loop)
 
     def measured_step(trainer: Engine, step: int, *arguments: Any) -> Any:

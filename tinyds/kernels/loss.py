@@ -67,13 +67,6 @@ def prepare_weight(weight_VD: Tensor) -> Tensor:
     return loss_cuda.padded(weight_VD) if weight_VD.is_cuda else weight_VD
 
 
-def logits_bytes(tokens: int, vocabulary: int, working_width: int, on_gpu: bool) -> int:
-    """The memory that the logits of a micro-batch take at any one time."""
-    if on_gpu:  # uncompiled, they are there in the working precision and twice in fp32, and so is their gradient
-        return min(tokens, loss_cuda.chunk_tokens(vocabulary, on_gpu)) * vocabulary * (2 * working_width + 8)
-    return min(tokens, loss_cpu.CHUNK_TOKENS) * vocabulary * working_width
-
-
 class _KnownGradients(torch.autograd.Function):
     """Joins a loss to the graph, given its gradients with respect to the hidden states and the weight."""
 

@@ -52,9 +52,7 @@ class Objective(nn.Module):
         self._autocast_to: torch.dtype | None = None
         self._anchors: list[Tensor] | None = None
         self._sequence_group: SequenceGroup | None = None
-        for module in model.modules():
-            if type(module) is NewGELUActivation:  # GPT-2's, which transformers computes in eight passes over memory
-                module.forward = functools.partial(F.gelu, approximate="tanh")
+        use_fused_gelu(model)
         # Replacing `forward`, not the block, keeps parameter names as they are and engines' hooks out of the graph.
         for block in dict.fromkeys(blocks_of(model)):
             in_training = torch.compile(block.forward, dynamic=False) if compiled else block.forward
@@ -195,6 +193,13 @@ class Objective(nn.Module):
             return plain(*args, **kwargs)
         self._drop_anchor(block.parameters())
         return in_training(*args, **kwargs)
+
+
+def use_fused_gelu(model: Model) -> None:
+    """Compute GPT-2's activation in one kernel, where transformers makes eight passes over memory."""
+    for module in model.modules():
+        if type(module) is NewGELUActivation:
+            module.forward = functools.partial(F.gelu, approximate="tanh")
 
 
 def compile_failure(device: torch.device) -> Exception | None:

@@ -1,5 +1,6 @@
 """Everything that is known about a model before it has weights."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from tinyds.config.schema import ModelSettings
 from tinyds.errors import UserError
+from tinyds.model.activations import BytesPerToken, kept_on_a_gpu
 from tinyds.model.config import ModelConfig, activation_of, fields_of
 from tinyds.model.effects import fields_being_read
 from tinyds.model.own.build import OwnModel
@@ -80,6 +82,15 @@ class ModelSpec:
     @property
     def name(self) -> str:
         return self.class_name if self.own else self.config.model_type
+
+    @functools.cached_property
+    def kept_under_autocast(self) -> BytesPerToken | None:
+        """The activations on a GPU with fp32 weights. A user's own code is not run on the meta device to find out."""
+        return None if self.own else kept_on_a_gpu(self.skeleton(), True, self.traits.sparse_attention)
+
+    @functools.cached_property
+    def kept_with_16_bit_weights(self) -> BytesPerToken | None:
+        return None if self.own else kept_on_a_gpu(self.skeleton(), False, self.traits.sparse_attention)
 
     def skeleton(self) -> Model:
         """A new copy of the model. A stock one has its parameters on the meta device, and the user's own is whole."""

@@ -6,7 +6,8 @@ The figures are calculated from the model's shapes. Nothing is allocated.
 from dataclasses import dataclass
 
 from tinyds.config.batch import Batch
-from tinyds.kernels.loss import logits_bytes
+from tinyds.hardware import Machine
+from tinyds.kernels import loss_cpu, loss_cuda
 from tinyds.kernels.sequence_parallel import heads_to_exchange
 from tinyds.model.spec import ModelSpec
 
@@ -35,7 +36,12 @@ class Workload:
     precision: str
     optim: str
     gradient_checkpointing: bool
-    on_gpu: bool
+    compiled: bool
+    machine: Machine
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.machine.on_gpu
 
     @property
     def working_width(self) -> int:
@@ -62,7 +68,8 @@ class Workload:
     def memory_bytes(self, layout: Layout, batch: Batch) -> int:
         """The peak on each rank's device. On a CPU that includes offloaded state, and a checkpoint's copy."""
         checkpoint = 0 if self.on_gpu else (self.weights_bytes + self.moments_bytes) / batch.ranks
-        return int(LIBRARIES_BYTES + self.state_bytes(layout, batch) + self.activation_bytes(batch) + checkpoint)
+        activations = self.activation_bytes(layout, batch)
+        return int(LIBRARIES_BYTES + self.state_bytes(layout, batch) + activations + checkpoint)
 
     def state_bytes(self, layout: Layout, batch: Batch) -> float:
         """A rank's weights, gradients and optimizer state, with the buffers in which they are exchanged."""
@@ -88,25 +95,51 @@ class Workload:
         reduced_gradient = self.weights_bytes / ranks if layout.family == "z2" else 0
         return common + working + whole_gradient + reduced_gradient
 
-    def activation_bytes(self, batch: Batch) -> float:
-        """What a rank keeps of a micro-batch for the backward pass, with the loss's own buffers."""
+    def activation_bytes(self, layout: Layout, batch: Batch) -> float:
+        """What a rank keeps of a micro-batch for the backward pass, with the buffers of the loss or of that pass."""
         config, tokens = self.model.config, batch.tokens_on_a_rank(self.seq_len)
         layers = getattr(config, "num_hidden_layers", 1)
-        per_token: float = self.model.traits.saved_values_per_token
-        if self.model.attention == "eager":  # which keeps every attention weight
-            per_token += layers * getattr(config, "num_attention_heads", 0) * self.seq_len
+        kept = tokens * self._kept_bytes_per_token(layout, batch)
+        in_a_block = kept / layers
+        if self.gradient_checkpointing:  # each block's input, and the activations of the block that runs again
+            residual_width = 4 if layout.family == "ddp" else self.working_width
+            kept = tokens * layers * config.hidden_size * residual_width + in_a_block
+        # The loss's buffers are gone before the first block's gradients appear, which take about as much as it keeps.
+        return kept + max(self._loss_bytes(tokens), in_a_block)
+
+    def _kept_bytes_per_token(self, layout: Layout, batch: Batch) -> float:
+        config, model = self.model.config, self.model
+        kept: float = self.working_width * model.traits.saved_values_per_token
+        if self.on_gpu and self.precision != "fp32":
+            counted = model.kept_under_autocast if layout.family == "ddp" else model.kept_with_16_bit_weights
+            if counted:
+                kept = counted.compiled if self.compiled else counted.uncompiled
+
+        more_values = 0.0
+        if model.attention == "eager":  # which keeps every attention weight
+            layers = getattr(config, "num_hidden_layers", 1)
+            more_values += layers * getattr(config, "num_attention_heads", 0) * self.seq_len
         if batch.sequence_parallel_size > 1:  # any repeated or idle heads, and attention's output on both sides
             queries, keys = self._attention_widths(1)
             sent_queries, sent_keys = self._attention_widths(batch.sequence_parallel_size)
-            per_token += 2 * (sent_queries + sent_keys) - (queries + 2 * keys)
-        if self.gradient_checkpointing:  # each block's input, and one block's activations with their gradients
-            per_token = layers * config.hidden_size + 2 * per_token / layers
-        if self.model.traits.head:
-            head = logits_bytes(tokens, config.vocab_size, self.working_width, self.on_gpu)
-            head += 4 * config.vocab_size * config.hidden_size
-        else:  # the logits, their log-softmax and its gradient, in fp32
-            head = 12 * config.vocab_size * tokens
-        return self.working_width * tokens * per_token + head
+            more_values += 2 * (sent_queries + sent_keys) - (queries + 2 * keys)
+        return kept + self.working_width * more_values
+
+    def _loss_bytes(self, tokens: int) -> int:
+        vocabulary, hidden_size = self.model.config.vocab_size, self.model.config.hidden_size
+        head, width = self.model.traits.head, self.working_width
+        if head is None:  # the logits, their log-softmax and its gradient, in fp32
+            return 12 * vocabulary * tokens
+        if not self.on_gpu:  # a chunk's logits, and the head's gradient
+            return vocabulary * (width * min(tokens, loss_cpu.CHUNK_TOKENS) + 4 * hidden_size)
+
+        # A chunk's logits, their gradient, and that of the chunk before.
+        per_logit = 3 * width
+        if not self.compiled:  # the logits and their log-softmax in fp32 take the place of one, and a cap has a slope
+            per_logit = 2 * width + (12 if head.soft_cap else 8)
+        logits = per_logit * vocabulary * min(tokens, loss_cuda.chunk_tokens(vocabulary, on_gpu=True))
+        # The head's weight and the hidden states: each twice in the working precision, and its gradient in fp32.
+        return logits + (2 * width + 4) * hidden_size * (vocabulary + tokens)
 
     def _attention_widths(self, sharing: int) -> tuple[float, float]:
         """Values in a token's queries and in its keys, over all blocks, as `sharing` ranks exchange them."""
@@ -138,9 +171,11 @@ class Workload:
         reduce_scatter = others if self.on_gpu else 2 * others
         # Muon sends each piece to its matrix's owner, and back.
         muon = 2 * others * self.muon_bytes / layout.shard_size
+        if layout.shard_size == 1:  # each owner sends its whole matrices to every rank of its node
+            muon = _others_share(self.machine.ranks_per_node) * self.muon_bytes
 
-        if layout.family == "ddp":  # an all-reduce, and Muon's owners send their matrices to every rank
-            return int(_others_share(batch.ranks) * (2 * self.weights_bytes + self.muon_bytes))
+        if layout.family == "ddp":  # an all-reduce
+            return int(2 * _others_share(batch.ranks) * self.weights_bytes + muon)
         if layout.family in ("z1", "z2"):  # an all-reduce of the gradients, and an all-gather of the weights
             reductions = 1 if layout.family == "z1" else exchanges
             return int((2 * reductions + 1) * others * working + muon)

@@ -62,7 +62,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     kept = _batch_to_keep(saved, model, start)
     batches = fitting.candidate_batches(split_batch(config, machine.ranks, seq_len, kept), seq_len, training, machine)
     layouts = fitting.layouts_of(layout_engine(engine, zero), training, machine)
-    workload = Workload(model, seq_len, precision, training.optim, training.gradient_checkpointing, machine.on_gpu)
+    compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
+    workload = Workload(model, seq_len, precision, training.optim, training.gradient_checkpointing, compiled, machine)
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
     layout, batch = fitting.fit(workload, layouts, batches, machine)
 
@@ -75,7 +76,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     values |= _layout_settings(layout, training, machine)
     values["engine"] = engine
     values["precision"] = precision
-    values["torch_compile"] = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
+    values["torch_compile"] = compiled
     if training.eval_on_start is None:
         values["eval_on_start"] = bool(settings.model.pretrained)
     parts = {name: _part(kind, values) for name, kind in SETTINGS_PARTS.items()}

@@ -192,7 +192,8 @@ class Plan:
             self.execution.precision,
             self.optimizer.optim,
             self.execution.gradient_checkpointing,
-            self.machine.on_gpu,
+            self.execution.torch_compile,
+            self.machine,
         )
 
     @property
