@@ -3,9 +3,7 @@
 import contextlib
 import multiprocessing
 import os
-import socket
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +15,7 @@ import psutil
 import torch
 
 import tinyds
+from benchmarks.loopback import environments_of_ranks
 from tinyds.hardware import peak_memory_bytes
 from tinyds.report.console import console, say
 
@@ -67,15 +66,10 @@ class Contestant(contextlib.AbstractContextManager["Contestant"]):
 
     def __init__(self, work: Callable[..., None], *arguments: Any, ranks: int = 1) -> None:
         context = multiprocessing.get_context("spawn")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        meeting |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
-        meeting["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         self.turns: list[Turn] = []
         self._ranks = []
-        for rank in range(ranks):
+        for environment in environments_of_ranks(ranks):
             ours, theirs = context.Pipe()
-            environment = meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
             process = context.Process(target=_rank, args=(work, arguments, theirs, environment))
             process.start()
             theirs.close()
