@@ -19,13 +19,13 @@ from benchmarks.contest import (
     take_turns,
     workspace,
 )
+from benchmarks.plain_loop import MODES
 from benchmarks.trainers import PRECISION, SEQ_LEN, STEPS_PER_TURN, Shape, settings, with_a_plain_loop, with_tinyds
 from tinyds.hardware import DTYPES, device_name, fast_matrix_products, peak_flops
 from tinyds.model.skeleton import ModelSize
 from tinyds.report.console import say, show_table
 
 SHAPES = [Shape(128, 4, 4, 50257, 2), Shape(256, 4, 4, 8192, 4), Shape(768, 12, 12, 50257, 1)]
-MODES = ["eager", "compiled whole", "compiled in parts"]
 _PRODUCT_SIZE = 8192 if ON_GPU else 4096
 
 
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
             compare(shape, scratch, args.rounds, MODES[:1] if args.no_compile else MODES)
 
 
-def compare(shape: Shape, scratch: Path, rounds: int, modes: list[str]) -> None:
+def compare(shape: Shape, scratch: Path, rounds: int, modes: Sequence[str]) -> None:
     size = ModelSize.of(shape.save_model(scratch))
     contestants = [
         Contestant(with_tinyds, settings(scratch, shape.batch)),

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 import transformers
 
 import tinyds
+from benchmarks import plain_loop
 from benchmarks.contest import DEVICE, ON_GPU, Clock
-from tinyds.data.order import SampleOrder
-from tinyds.data.packed import PackedFolder
 from tinyds.files import bundled
-from tinyds.hardware import DTYPES, choose_precision, native_precision
+from tinyds.hardware import choose_precision, native_precision
 from tinyds.launcher import Launch
 from tinyds.train.meter import Meter
 
@@ -49,10 +47,7 @@ class Shape(NamedTuple):
 
 
 def batches(scratch: Path, size: int) -> Iterator[torch.Tensor]:
-    stream = PackedFolder(scratch / "data").stream("train")
-    order = SampleOrder([stream.samples(SEQ_LEN)], [1], SEED)
-    for first in itertools.count(0, size):
-        yield torch.stack([torch.from_numpy(stream.window(order[first + row][1], SEQ_LEN)) for row in range(size)])
+    return plain_loop.batches(scratch / "data", size, SEQ_LEN, SEED)
 
 
 def settings(scratch: Path, batch: int, ranks: int = 1, **training: Any) -> dict[str, Any]:
@@ -83,35 +78,10 @@ def with_tinyds(clock: Clock, chosen: dict[str, Any], ds_config: str | None = No
 
 def with_a_plain_loop(clock: Clock, scratch: Path, batch: int, mode: str) -> None:
     torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
-    model = transformers.GPT2LMHeadModel.from_pretrained(scratch / "model").to(DEVICE).train()
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, (0.9, 0.95), weight_decay=0, fused=True)
-    scaler = torch.amp.GradScaler(DEVICE.type, enabled=PRECISION == "fp16")
-
-    def loss_of(windows: torch.Tensor) -> torch.Tensor:
-        logits = model(windows[:, :-1], use_cache=False).logits
-        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
-
-    # Traced whole, transformers gives SDPA a dense mask, which rules out flash attention. So each way is tried.
-    @torch.compile
-    def head_and_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(model.lm_head(hidden).flatten(0, 1), targets.flatten())
-
-    def loss_in_parts(windows: torch.Tensor) -> torch.Tensor:
-        return head_and_loss(model.transformer(windows[:, :-1], use_cache=False).last_hidden_state, windows[:, 1:])
-
-    forward = {"eager": loss_of, "compiled whole": torch.compile(loss_of), "compiled in parts": loss_in_parts}[mode]
-    if forward is loss_in_parts:
-        for block in model.transformer.h:
-            block.compile()
+    model = transformers.GPT2LMHeadModel.from_pretrained(scratch / "model")
+    loop = plain_loop.PlainLoop(model, DEVICE, PRECISION, mode, LEARNING_RATE, padded=ON_GPU)
     for step, windows in enumerate(batches(scratch, batch), 1):
-        with torch.autocast(DEVICE.type, DTYPES[PRECISION]) if PRECISION != "fp32" else torch.enable_grad():
-            loss = forward(windows.pin_memory().to(DEVICE, non_blocking=True) if ON_GPU else windows)
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+        loss = loop.step([windows])
         if step % STEPS_PER_TURN == 0:
             clock.end_turn(loss.item())
 
