@@ -1,4 +1,4 @@
-# Every target does its own set-up, in the active virtual environment or else in .venv.
+# A target does its own set-up, in the active virtual environment or else in .venv. Those for a GPU install nothing.
 PYTHON ?= python3
 
 # Paths are taken as typed: `value` keeps make from expanding a $ in one, and the shell gets them quoted.
@@ -16,8 +16,10 @@ HAS_VENV := $(shell test -e $(BIN)/python && echo yes)
 IS_CURRENT := $(shell test -e $(INSTALLED) && test -z "$$(find pyproject.toml constraints.txt -newer $(INSTALLED))" && echo yes)
 # pip writes the path of Python into DeepSpeed's launcher unquoted, so with a space in it that cannot start itself.
 DEEPSPEED := $(if $(word 2,$(CURDIR)$(BIN)),$(BIN)/python )$(BIN)/deepspeed
+# A rented machine often has torch in its own Python, and no network.
+INSTALLED_PYTHON := $(if $(HAS_VENV),$(BIN)/python,$(PYTHON))
 
-.PHONY: help setup environment torch-build dependencies demo prep tensorboard test test-gpu test-slow lint bench
+.PHONY: help setup environment torch-build dependencies demo prep tensorboard test test-gpu test-slow lint bench check-gpu wheels
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -52,8 +54,14 @@ tensorboard: setup  ## review all runs at http://localhost:6006
 test: setup  ## the tests; they need no network and no GPU
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
-test-gpu: setup  ## the tests that need a GPU
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+check-gpu:  ## check and measure this machine's GPU in ten minutes; it installs nothing (ARGS=--help)
+	$(INSTALLED_PYTHON) -m benchmarks card $(ARGS)
+
+wheels:  ## gather in wheels/ what check-gpu and test-gpu need on a machine with no network
+	$(INSTALLED_PYTHON) -m benchmarks.wheels $(ARGS)
+
+test-gpu:  ## the tests that need a GPU; it installs nothing
+	$(INSTALLED_PYTHON) -m pytest -m gpu $(ARGS)
 
 test-slow: setup  ## the soak, and the tests that need the network or take minutes
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from benchmarks import wheels
+
 BENCHMARKS = (
     "step",
     "own",
@@ -25,6 +27,7 @@ COMMANDS = ("card", "trace")
 
 
 def main(arguments: list[str]) -> None:
+    wheels.use_where_not_installed()
     if arguments and arguments[0] in COMMANDS:
         sys.exit(importlib.import_module(f"benchmarks.{arguments[0]}.command").main(arguments[1:]))
     if arguments and arguments[0] not in BENCHMARKS:
