@@ -56,8 +56,8 @@ class Attention:
         if not self._sparse:
             return "the model's own code" + (", without cuDNN, as it may pass SDPA a mask" if on_gpu else "")
 
-        dropout = max(getattr(config, name, None) or 0.0 for name in _DROPOUT_FIELDS)
-        if has_documents or _has_window_within(config, tokens):
+        dropout = dropout_of(config)
+        if has_documents or window_within(config, tokens):
             obstacle = "has no dropout" if on_gpu and dropout else self._flex_obstacle(config)
             return f"SDPA on each segment, as FlexAttention {obstacle}" if obstacle else "FlexAttention"
         if on_gpu:
@@ -125,10 +125,15 @@ def _head_width(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _has_window_within(config: Any, tokens: int) -> bool:
-    window = getattr(config, "sliding_window", None)
+def dropout_of(config: Any) -> float:
+    return max(getattr(config, name, None) or 0.0 for name in _DROPOUT_FIELDS)
+
+
+def window_within(config: Any, tokens: int) -> int:
+    """The sliding window, if some layer has one that is shorter than `tokens`, or else 0."""
+    window = getattr(config, "sliding_window", None) or 0
     kinds_of_layer = getattr(config, "layer_types", None) or ["sliding_attention"]
-    return bool(window and window < tokens and "sliding_attention" in kinds_of_layer)
+    return window if window < tokens and "sliding_attention" in kinds_of_layer else 0
 
 
 def _build_split_mask(part: SequencePart, build_whole_mask: Callable[..., Any], **request: Any) -> SplitMask:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tinyds.config.batch import Batch
 from tinyds.hardware import Machine
-from tinyds.kernels import loss_cpu, loss_cuda
+from tinyds.kernels import attention, attention_cuda, loss_cpu, loss_cuda
 from tinyds.kernels.sequence_parallel import heads_to_exchange
 from tinyds.model.spec import ModelSpec
 
@@ -33,6 +33,7 @@ class Workload:
 
     model: ModelSpec
     seq_len: int
+    has_documents_apart: bool
     precision: str
     optim: str
     gradient_checkpointing: bool
@@ -68,14 +69,24 @@ class Workload:
     def memory_bytes(self, layout: Layout, batch: Batch) -> int:
         """The peak on each rank's device. On a CPU that includes offloaded state, and a checkpoint's copy."""
         checkpoint = 0 if self.on_gpu else (self.weights_bytes + self.moments_bytes) / batch.ranks
-        activations = self.activation_bytes(layout, batch)
-        return int(LIBRARIES_BYTES + self.state_bytes(layout, batch) + activations + checkpoint)
+        passing = max(self.activation_bytes(layout, batch), self._last_exchange_bytes(layout))
+        return int(LIBRARIES_BYTES + self.state_bytes(layout, batch) + passing + checkpoint)
+
+    @property
+    def _gathered_bytes(self) -> int:
+        """Of the weights outside the blocks, and of two blocks: the one that runs, and the one that is fetched."""
+        return self.working_width * (self.model.size.outside_blocks + 2 * self.model.size.in_largest_block)
+
+    def _last_exchange_bytes(self, layout: Layout) -> float:
+        """What FSDP2 takes only as a step's last activations go: the gradient's shard, and buffers to reduce it in."""
+        if layout.family != "fsdp" or not layout.once_per_step:
+            return 0
+        return self.weights_bytes / layout.shard_size + 3 * self._gathered_bytes
 
     def state_bytes(self, layout: Layout, batch: Batch) -> float:
-        """A rank's weights, gradients and optimizer state, with the buffers in which they are exchanged."""
+        """A rank's weights, gradients and optimizer state, with the exchanges' buffers that last through the passes."""
         size, width, ranks = self.model.size, self.working_width, batch.ranks
         working = width * size.parameters
-        gathered = width * (size.outside_blocks + 2 * size.in_largest_block)
         bucket = width * min(_BUCKET_ELEMENTS, size.parameters)
         for_optimizer = 2 * self.weights_bytes + self.moments_bytes  # master weights, their gradient, and the moments
         if layout.family == "ddp":
@@ -83,14 +94,15 @@ class Workload:
 
         accumulates_whole = layout.once_per_step and batch.accumulation > 1
         totals = self.weights_bytes if accumulates_whole else 0
+        if layout.family == "fsdp" and layout.once_per_step:
+            return (self.weights_bytes + self.moments_bytes) / layout.shard_size + working + totals
         if layout.family == "fsdp":
-            whole = working + totals if layout.once_per_step else 0
-            return for_optimizer / layout.shard_size + whole + 3 * gathered
+            return for_optimizer / layout.shard_size + 3 * self._gathered_bytes
 
         is_offloaded = self.on_gpu and layout.engine.endswith("offload")
         common = bucket + totals + (0 if is_offloaded else for_optimizer / ranks)
         if layout.family == "z3":
-            return common + 2 * working / ranks + 2 * gathered
+            return common + 2 * working / ranks + 2 * self._gathered_bytes
         whole_gradient = working if layout.family == "z1" or accumulates_whole else 0
         reduced_gradient = self.weights_bytes / ranks if layout.family == "z2" else 0
         return common + working + whole_gradient + reduced_gradient
@@ -100,12 +112,13 @@ class Workload:
         config, tokens = self.model.config, batch.tokens_on_a_rank(self.seq_len)
         layers = getattr(config, "num_hidden_layers", 1)
         kept = tokens * self._kept_bytes_per_token(layout, batch)
-        in_a_block = kept / layers
-        if self.gradient_checkpointing:  # each block's input, and the activations of the block that runs again
+        for_a_blocks_gradients = kept / layers  # about as much as it keeps
+        if self.gradient_checkpointing:  # only each block's input is kept, and the block runs again
             residual_width = 4 if layout.family == "ddp" else self.working_width
-            kept = tokens * layers * config.hidden_size * residual_width + in_a_block
-        # The loss's buffers are gone before the first block's gradients appear, which take about as much as it keeps.
-        return kept + max(self._loss_bytes(tokens), in_a_block)
+            kept = tokens * layers * config.hidden_size * residual_width
+            for_a_blocks_gradients *= 2
+        # The loss's buffers are gone before the first block's gradients appear.
+        return kept + max(self._loss_bytes(tokens), for_a_blocks_gradients)
 
     def _kept_bytes_per_token(self, layout: Layout, batch: Batch) -> float:
         config, model = self.model.config, self.model
@@ -115,7 +128,7 @@ class Workload:
             if counted:
                 kept = counted.compiled if self.compiled else counted.uncompiled
 
-        more_values = 0.0
+        more_values = self._values_for_segments()
         if model.attention == "eager":  # which keeps every attention weight
             layers = getattr(config, "num_hidden_layers", 1)
             more_values += layers * getattr(config, "num_attention_heads", 0) * self.seq_len
@@ -125,6 +138,18 @@ class Workload:
             more_values += 2 * (sent_queries + sent_keys) - (queries + 2 * keys)
         return kept + self.working_width * more_values
 
+    def _values_for_segments(self) -> float:
+        """What a token adds where a GPU has no FlexAttention for a mask: each layer's row of it, and output again."""
+        config = self.model.config
+        window = attention.window_within(config, self.seq_len)
+        is_masked = self.model.traits.sparse_attention and (self.has_documents_apart or window)
+        is_ampere_or_later = self.machine.native_precision == "bf16"
+        has_flex = self.compiled and is_ampere_or_later and not attention.dropout_of(config)
+        if not (self.on_gpu and is_masked) or has_flex:
+            return 0
+        keys = attention_cuda.MASKED_BAND_ROWS + window
+        return getattr(config, "num_hidden_layers", 1) * keys + self.model.size.attention_width
+
     def _loss_bytes(self, tokens: int) -> int:
         vocabulary, hidden_size = self.model.config.vocab_size, self.model.config.hidden_size
         head, width = self.model.traits.head, self.working_width
@@ -133,11 +158,12 @@ class Workload:
         if not self.on_gpu:  # a chunk's logits, and the head's gradient
             return vocabulary * (width * min(tokens, loss_cpu.CHUNK_TOKENS) + 4 * hidden_size)
 
-        # A chunk's logits, their gradient, and that of the chunk before.
-        per_logit = 3 * width
+        per_logit = 2 * width  # a chunk's logits, and their gradient
         if not self.compiled:  # the logits and their log-softmax in fp32 take the place of one, and a cap has a slope
-            per_logit = 2 * width + (12 if head.soft_cap else 8)
-        logits = per_logit * vocabulary * min(tokens, loss_cuda.chunk_tokens(vocabulary, on_gpu=True))
+            per_logit = width + (12 if head.soft_cap else 8)
+        first = min(tokens, loss_cuda.chunk_tokens(vocabulary, on_gpu=True))
+        second = min(tokens - first, first)  # which is scored while the first chunk's gradient is still there
+        logits = vocabulary * max(per_logit * first, per_logit * second + width * first)
         # The head's weight and the hidden states: each twice in the working precision, and its gradient in fp32.
         return logits + (2 * width + 4) * hidden_size * (vocabulary + tokens)
 

@@ -63,7 +63,16 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     batches = fitting.candidate_batches(split_batch(config, machine.ranks, seq_len, kept), seq_len, training, machine)
     layouts = fitting.layouts_of(layout_engine(engine, zero), training, machine)
     compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
-    workload = Workload(model, seq_len, precision, training.optim, training.gradient_checkpointing, compiled, machine)
+    workload = Workload(
+        model,
+        seq_len,
+        data.has_documents_apart,
+        precision,
+        training.optim,
+        training.gradient_checkpointing,
+        compiled,
+        machine,
+    )
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
     layout, batch = fitting.fit(workload, layouts, batches, machine)
 

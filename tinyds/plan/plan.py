@@ -189,6 +189,7 @@ class Plan:
         return Workload(
             self.model,
             self.data.seq_len,
+            self.data.has_documents_apart,
             self.execution.precision,
             self.optimizer.optim,
             self.execution.gradient_checkpointing,
