@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md has the method and the current figures."""
+"""`make bench`, `make check-gpu` and the trace. docs/performance.md and docs/gpu.md have methods and figures."""

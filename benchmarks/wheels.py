@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "wheels"
-# Each is imported under the name that its wheel has. tests/test_wheels.py keeps the list current.
+# Each is imported under the name that its wheel has. tests/test_card.py keeps the list current.
 PACKAGES = ("annotated_types", "deepspeed", "hjson", "pydantic", "pydantic_core", "typing_inspection")
 _SOURCE_ONLY = "deepspeed"  # whose wheel is built here, and is pure Python
 
@@ -33,21 +33,23 @@ def gather(python_version: str, platform: str) -> None:
         subprocess.run([*pip, "wheel", *pinned, "--wheel-dir", gathered, _SOURCE_ONLY], check=True)
         for old in (wheel for name in PACKAGES for wheel in _wheels_of(name)):
             old.unlink()
-        shutil.copytree(gathered, FOLDER, dirs_exist_ok=True)
+        FOLDER.mkdir(exist_ok=True)
+        for wheel in Path(gathered).iterdir():
+            shutil.move(wheel, FOLDER)
     print(f"{FOLDER} holds {len(PACKAGES)} wheels for Python {python_version}. Copy it along with this checkout.")
 
 
 def use_where_not_installed() -> None:
-    """Let this process, and those that it starts, import tinyds from the checkout and PACKAGES from their wheels."""
-    paths = [str(ROOT)]
-    if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
-        unpacked = tempfile.mkdtemp(prefix="tinyds-wheels-")
-        atexit.register(shutil.rmtree, unpacked)
-        for name in missing:
-            shutil.unpack_archive(_usable_wheel(name), unpacked, "zip")
-        paths.append(unpacked)
-    sys.path[:0] = paths
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+    """Let this process, and those that it starts, import from their wheels any of PACKAGES that are missing."""
+    missing = [name for name in PACKAGES if not importlib.util.find_spec(name)]
+    if not missing:
+        return
+    unpacked = tempfile.mkdtemp(prefix="tinyds-wheels-")
+    atexit.register(shutil.rmtree, unpacked)
+    for name in missing:
+        shutil.unpack_archive(_usable_wheel(name), unpacked, "zip")
+    sys.path.insert(0, unpacked)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [unpacked, os.environ.get("PYTHONPATH")]))
 
 
 def _wheels_of(name: str) -> list[Path]:

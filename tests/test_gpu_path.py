@@ -236,13 +236,13 @@ def test_on_two_gpus_split_sequences_give_the_curve_of_one(engine, compiled, dat
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_flex_attention_passes_its_check():
+def test_on_a_gpu_flex_attention_passes_its_check_from_ampere_on():
     """In a process of its own, because ranks cannot be forked once CUDA has started."""
     script = """if True:
         import torch
-        from tinyds.kernels.attention_cuda import flex_failure
-        failure = flex_failure(torch.device("cuda"), torch.float16, 64)
-        assert failure is None, failure
+        from tinyds.kernels.attention_cuda import flex_obstacle
+        obstacle = flex_obstacle(torch.device("cuda"), torch.float16, 64)
+        assert (obstacle is None) == (torch.cuda.get_device_capability() >= (8, 0)), obstacle
     """
     subprocess.run([sys.executable, "-c", script], check=True)
 

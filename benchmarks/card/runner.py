@@ -40,6 +40,7 @@ class Runner:
 
     def import_only_once(self) -> None:
         """Fork later stages from a process that has the libraries. Not for a GPU, since CUDA does not survive that."""
+        os.environ["DS_ACCELERATOR"] = "cpu"  # or DeepSpeed warns that it found no GPU
         self._processes = multiprocessing.get_context("forkserver")
         self._processes.set_forkserver_preload(_PRELOADED)
 

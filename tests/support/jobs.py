@@ -20,7 +20,7 @@ _context = multiprocessing.get_context("forkserver")
 def _start_server():
     on_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # importing DeepSpeed starts CUDA, which a fork breaks
     _context.set_forkserver_preload(["tinyds.train.session" if on_gpu else "support.preload"])
-    with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{ROOT}/tests"):  # it is not given this process's sys.path
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # which it is not given otherwise
         multiprocessing.forkserver.ensure_running()
 
 
@@ -45,13 +45,13 @@ def _rank(arguments, environment, log, faults, folder):
 class Job:
     """`tinyds ARGUMENTS` on some ranks. `folders` gives each its working folder."""
 
-    def __init__(self, *arguments, ranks=1, faults=(), environment=None, folders=None):
+    def __init__(self, *arguments, ranks=1, faults=(), environment=None, folders=None, nodes=1):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         _start_server()
-        port = free_port()
+        port, per_node = free_port(), ranks // nodes
         self.processes = []
         for rank in range(ranks):
-            launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            launcher = {"RANK": rank, "LOCAL_RANK": rank % per_node, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node}
             launcher |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             variables = {
                 name: str(value) for name, value in ((launcher if ranks > 1 else {}) | (environment or {})).items()
