@@ -4,14 +4,15 @@ import contextlib
 import functools
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 from pytest import approx
-from support import faults
+from support import faults, probes
 from support.faults import Fault
-from support.jobs import wait_until
-from support.runs import curve, rows, saved_steps, start
+from support.jobs import Job, free_port, wait_until
+from support.runs import curve, rows, saved_steps, settings, start, words
 
 from tinyds.stall import judge, message
 from tinyds.stall.judge import Judge, RankReport, Stall
@@ -62,6 +63,34 @@ def test_a_hung_rank_is_named_however_it_hangs(data, undisturbed, tmp_path):
     assert curve(tmp_path / "ddp") == approx(curve(undisturbed), abs=1e-4)
 
 
+def test_a_rank_that_hangs_while_starting_evaluating_or_saving_is_named_too(data, tmp_path):
+    cases = {
+        "in step 1": Fault("after loading a batch", [1], faults.hang, rank=1),
+        "evaluating step 4": Fault("after the validation", [4], faults.hang, rank=1),
+        "saving step 4": Fault("after writing the weights", [2], faults.hang, rank=1),
+    }
+    chosen = WATCHED | {"eval_steps": 4}
+    jobs = [start(data, tmp_path / where, "ddp", faults=[fault], **chosen) for where, fault in cases.items()]
+    known = [processes_of(job) for job in jobs]
+    for job, processes, where in zip(jobs, known, cases, strict=True):
+        assert f"{where} (innermost" in stalled(job, processes, 1, judge.BEHIND)
+
+
+def test_a_rank_that_never_joins_is_not_waited_for(data, tmp_path):
+    one_of_two = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    at_once = faults.Constant("tinyds.distributed", "_LEAST_JOINING_MINUTES", 0)
+    job = Job("train", *words(settings(data, tmp_path, **WATCHED)), faults=[at_once], environment=one_of_two)
+    job.fail(1, "rank 0 has waited 2 s for the others to join")
+
+
+@pytest.mark.parametrize(("engine", "ranks", "changes"), [("fsdp", 4, {"fsdp_shard_size": 2}), ("z2", 2, {})])
+def test_no_group_times_out_before_the_stall_watch_speaks(engine, ranks, changes, data, tmp_path):
+    chosen = {"stall_minutes": 90, "max_steps": 1, "per_device_train_batch_size": 3, "save_steps": 0} | changes
+    job = start(data, tmp_path, engine, ranks, [probes.GroupTimeouts()], **chosen).succeed()
+    (minutes,) = probes.reported(job, "timeouts")
+    assert len(minutes) > 4 and min(minutes) > 90
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "fault", "cause"),
@@ -76,6 +105,9 @@ def test_a_hung_rank_is_named_however_it_hangs(data, undisturbed, tmp_path):
         ("z2", Fault("after the loss", [1], stops, rank=1), judge.STOPPED),
         ("z2", Fault("while copying the state", [2], stops, rank=1), judge.STOPPED),
         ("ddp", Fault("after the validation", [8], stops, rank=0), judge.STOPPED),
+        ("z3", Fault("while copying the state", [2], faults.hang, rank=1), judge.BEHIND),
+        ("fsdp", Fault("while committing", [2], faults.hang, rank=0), judge.BEHIND),
+        ("single", Fault("while writing the final model", [8], faults.hang), "no progress for 2 s."),
     ],
 )
 def test_a_hung_rank_is_named_wherever_it_hangs(engine, fault, cause, data, tmp_path):
@@ -105,13 +137,29 @@ def _compile_slowly(seconds, result):
     return result
 
 
+def _computes(seconds, result):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+    return result
+
+
+def _writes_slowly(seconds, result):
+    for _ in range(round(10 * seconds)):
+        Path("/dev/null").write_bytes(bytes(1 << 20))
+        time.sleep(0.1)
+    return result
+
+
 @pytest.mark.slow
 def test_what_may_be_slow_is_no_stall_and_neither_is_a_suspended_job(data, tmp_path):
     long = 1.5 * LIMIT
-    slow = faults.takes(long)
+    computes, writes, compiles = (
+        functools.partial(each, long) for each in (_computes, _writes_slowly, _compile_slowly)
+    )
     reasons = [
-        [Fault("after loading a batch", [1], slow, 1), Fault("after the validation", [4], slow, 0)],
-        [Fault("while committing", [2], slow), Fault("after the loss", [6], functools.partial(_compile_slowly, long))],
+        [Fault("after loading a batch", [1], computes, 1), Fault("after the validation", [4], writes, 0)],
+        [Fault("while committing", [2], writes), Fault("after the loss", [6], compiles)],
         [Fault("after the loss", [3], faults.takes(LIMIT / 4), None), Fault("after a step", [5], stops, None)],
     ]
     chosen = WATCHED | {"eval_steps": 4, "per_device_train_batch_size": 1}  # six micro-batches
@@ -161,6 +209,13 @@ def test_a_hung_gpu_is_told_from_those_that_wait_for_it():
 def test_an_excuse_covers_only_those_that_may_be_waiting_for_it():
     assert verdict({"is_excused": True}, {}, {"milestones": 6}, seconds=99) is None
     assert verdict({"is_excused": True, "milestones": 6}, {}) == Stall([1], judge.BEHIND)
+
+
+def test_computing_at_start_up_is_progress_for_a_while_but_only_on_the_rank_that_is_waited_for():
+    computes, ahead = {"is_computing_at_start": True}, {"collectives_issued": 1}
+    assert verdict(computes, ahead, seconds=599) is None
+    assert verdict(computes, ahead, seconds=601) == Stall([0], judge.BEHIND)
+    assert verdict({}, ahead | computes) == Stall([0], judge.BEHIND)
 
 
 def test_many_ranks_at_one_place_are_listed_once():

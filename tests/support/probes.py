@@ -146,3 +146,42 @@ class Activations:
 
         wrap("torch.nn.functional:scaled_dot_product_attention", attention)
         wrap("tinyds.engine.base:Engine.train_step", step)
+
+
+class GroupTimeouts:
+    """The timeout of each of rank 0's process groups after a step, in minutes."""
+
+    def install(self, rank):
+        def step(original, *args):
+            result = original(*args)
+            groups = torch.distributed.distributed_c10d._world.pg_map
+            timeouts = [group._get_backend(torch.device("cpu")).options._timeout for group in groups]
+            report("timeouts", [timeout.total_seconds() / 60 for timeout in timeouts])
+            return result
+
+        if rank == 0:
+            wrap("tinyds.engine.base:Engine.train_step", step)
+
+
+class Recipients:
+    """The ranks to which each rank sends anything in an all-to-all, as Muon and saves do."""
+
+    def install(self, rank):
+        def all_to_all(original, received, sent, received_sizes, sent_sizes, **options):
+            report("recipients", [[rank, other] for other, size in enumerate(sent_sizes) if size])
+            return original(received, sent, received_sizes, sent_sizes, **options)
+
+        wrap("torch.distributed:all_to_all_single", all_to_all)
+
+
+class SdpaCalls:
+    """Each kind of call of SDPA: whether it trains, whether it has a mask, and whether it may use cuDNN."""
+
+    def install(self, rank):
+        def attention(original, query, key, value, attn_mask=None, **options):
+            kind = [torch.is_grad_enabled(), attn_mask is not None, torch.backends.cuda.cudnn_sdp_enabled()]
+            if query.is_cuda:
+                report("sdpa", kind)
+            return original(query, key, value, attn_mask, **options)
+
+        wrap("torch.nn.functional:scaled_dot_product_attention", attention)
