@@ -9,7 +9,8 @@ from pytest import approx
 from safetensors.torch import load_file
 from support import faults, probes, reference
 from support.cases import slow
-from support.runs import ENGINES, checkpoint, curve, rows, start
+from support.jobs import Job
+from support.runs import ENGINES, checkpoint, curve, rows, settings, start, words
 from transformers import AutoModelForCausalLM
 
 import tinyds
@@ -125,6 +126,18 @@ def test_muon_follows_torchs_own_and_is_the_same_on_every_engine(from_stock, sto
     assert alone != approx(plain_loop(stock_model, data)[0]["train/loss"], abs=5e-2)
     for engine, ranks in (("ddp", 2), ("fsdp", 3), ("z1", 2), ("z2_offload", 2), ("z3", 3)):
         assert curve(from_stock(engine, ranks=ranks, optim="muon")) == approx(alone, abs=1e-4), engine
+
+
+@pytest.mark.parametrize("engine", ["fsdp", *slow("ddp")])
+def test_on_two_nodes_muon_and_saves_stay_inside_each_and_give_the_same_curve(engine, data, tmp_path):
+    chosen = {"optim": "muon", "per_device_train_batch_size": 3, "eval_steps": 0, "max_steps": 5}
+    tinyds.train(settings(data, tmp_path / "alone", **chosen))
+    arguments = words(settings(data, tmp_path / "nodes", engine=engine, stop_at_step=3, **chosen))
+    job = Job("train", *arguments, ranks=4, nodes=2, faults=[probes.Recipients()])
+    pairs = {(sender, receiver) for call in probes.reported(job.succeed(), "recipients") for sender, receiver in call}
+    assert pairs == {(0, 1), (1, 0), (2, 3), (3, 2)}
+    tinyds.train(settings(data, tmp_path / "nodes", **chosen))
+    assert curve(tmp_path / "nodes") == approx(curve(tmp_path / "alone"), abs=1e-4)
 
 
 @pytest.mark.parametrize(
