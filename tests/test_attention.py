@@ -69,6 +69,14 @@ def test_flex_attention_is_not_used_where_it_fails_its_check():
     assert "fails here" in attention_cuda.flex_failure(CPU, torch.float32, 16)  # it has no backward pass on a CPU
 
 
+@pytest.mark.parametrize(("capability", "is_used"), [((7, 0), False), ((7, 5), False), ((8, 0), True), ((9, 0), True)])
+def test_flex_attention_is_used_from_ampere_on(capability, is_used, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
+    monkeypatch.setattr(attention_cuda, "flex_failure", lambda *_: None)
+    assert (attention_cuda.flex_obstacle(torch.device("cuda"), torch.float16, 64) is None) == is_used
+
+
 @pytest.mark.parametrize("kernel", [attention_cpu.in_bands, attention_cuda.with_repeated_heads])
 @pytest.mark.parametrize(("tokens", "key_heads", "masked"), [(1, 4, False), (23, 2, False), (16, 1, True)])
 def test_our_causal_kernels_equal_sdpa(kernel, tokens, key_heads, masked, monkeypatch):

@@ -115,6 +115,26 @@ def test_replicas_across_nodes_exchange_only_their_shards_gradients(data, tmp_pa
     assert sent == approx(plan["bytes_exchanged_per_step"]["fsdp"], rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("changes", "announced", "with_cudnn"),
+    [
+        ({}, "SDPA's", {(True, False)}),
+        (
+            {"model.model_type": "mistral", "model.sliding_window": 8},
+            "SDPA on each segment, as FlexAttention needs training.torch_compile",
+            set(),
+        ),
+    ],
+)
+def test_only_a_steps_plain_causal_attention_may_use_cudnn(changes, announced, with_cudnn, data, tmp_path):
+    chosen = {"max_steps": 1, "save_steps": 0, "torch_compile": False, "precision": "bf16"} | changes
+    job = start(data, tmp_path, faults=[H100, probes.SdpaCalls()], **chosen).succeed()
+    calls = probes.reported(job, "sdpa")
+    assert {trains for trains, _, _ in calls} == {True, False}  # which is validation, and sampling
+    assert {(trains, masked) for trains, masked, cudnn in calls if cudnn} == with_cudnn
+    assert f"attention  {announced}" in job.output
+
+
 def test_split_sequences_add_no_wait_and_send_what_plan_says(second_step, data, tmp_path, cli):
     """One key head is repeated for the two ranks, and recomputation exchanges everything again."""
     chosen = {"sequence_parallel_size": 2, "gradient_checkpointing": True, "data.mask_documents": True}
