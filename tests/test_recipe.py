@@ -6,6 +6,8 @@ import pytest
 from support.runs import checkpoint, curve, forget, words
 
 import tinyds
+from tinyds.config.layer import parse_overrides
+from tinyds.plan import recipe
 
 
 @pytest.fixture
@@ -34,6 +36,37 @@ def test_at_depth_12_the_recipe_is_nanochats_and_past_it_follows_its_rules(plann
     assert longer["batch_tokens"] == 4 * 524_288
     assert longer["learning_rate"] == pytest.approx(2 * published["learning_rate"], rel=0.01)
     assert longer["weight_decay"] == pytest.approx(0.28 * 2 / growth, rel=0.01)
+
+
+def shape_of(plan):
+    return plan["data.seq_len"], plan["model.rope_theta"], plan["model.num_attention_heads"], plan["warmup_steps"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shape"),
+    [
+        (["model.depth=2"], (256, 1_000, 2, 0)),
+        (["model.depth=4"], (512, 5_000, 4, 10)),
+        (["model.depth=12"], (2048, 100_000, 6, 40)),  # nanochat's
+        (["model.depth=13"], (2048, 100_000, 13, 40)),  # whose width heads of 128 do not divide
+        (["model.depth=12", "training.max_steps=10"], (2048, 100_000, 6, 5)),
+        (["model.depth=12", "model.max_position_embeddings=512"], (512, 100_000, 6, 40)),
+        (["model.depth=12", "data.seq_len=64", "model.rope_theta=7", "training.warmup_steps=1"], (64, 7, 6, 1)),
+        (["model.depth=12", "model.num_attention_heads=3"], (2048, 100_000, 3, 40)),
+    ],
+)
+def test_the_context_the_rope_base_the_heads_and_the_warm_up_follow_the_depth(overrides, shape, planned):
+    assert shape_of(planned("training.max_steps=1000", *overrides)) == shape
+
+
+def test_a_deep_run_keeps_the_shape_that_it_began_with(planned, data, tmp_path, monkeypatch):
+    command = ["model.depth=8", "model.num_hidden_layers=1", "training.max_steps=100", "training.global_batch_size=1"]
+    with monkeypatch.context() as before_the_rule:
+        before_the_rule.setattr(recipe, "_SCALES", ())
+        paused = {"data.path": data, "training.output_dir": tmp_path, "training.stop_at_step": 1}
+        tinyds.train(paused | parse_overrides(command), config="fast")
+    assert shape_of(planned(*command)) == (256, 1_000, 8, 0)
+    assert shape_of(planned(*command, f"training.output_dir={tmp_path}/new")) == (1024, 20_000, 4, 20)
 
 
 def test_a_short_run_has_the_presets_own_values_and_stated_ones_are_left_alone(planned):
