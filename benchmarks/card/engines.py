@@ -19,7 +19,7 @@ _STEPS, _PAUSE = 5, 2
 _BATCH, _MICRO_BATCH = 8, 2
 _LEARNING_RATE, _SEED = 2e-3, 0
 _HEAD_WIDTH = 64  # so that attention takes the kernels that a real model's does
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}  # for each step's loss
+_TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 5e-3}  # for each step's loss
 
 
 def with_a_resume(context: Context, engine: str) -> Iterator[Figures]:
