@@ -1,5 +1,6 @@
 # The quickest way to a given loss, tuned at depth 2 on short runs.
-# model.depth sets the size. plan/recipe.py scales the context, the batch and the optimizer to that, and to the run's length.
+# model.depth sets the size. plan/recipe.py scales the context, the batch and the optimizer to that, and
+# to the run's length.
 model:
   model_type: nanochat
   depth: 2
