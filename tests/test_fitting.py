@@ -13,8 +13,9 @@ import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.hardware import Machine
 from tinyds.model.spec import ModelSpec
+from tinyds.plan.layout import LIBRARIES_BYTES
 from tinyds.plan.make import make_plan
-from tinyds.train import summary
+from tinyds.train import rehearsal, summary
 
 
 def gpus(gigabytes, ranks=8):
@@ -101,6 +102,16 @@ def test_all_ranks_lower_a_derived_micro_batch_when_one_runs_out_of_memory(engin
     job = start(data, tmp_path, engine, faults=short_of_memory, per_device_train_batch_size=..., save_steps=0).succeed()
     assert "ran out of memory, so it is lowered to 1. The global batch stays 12" in job.output
     assert curve(tmp_path) == approx(curve(undisturbed), abs=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_the_uncompiled_trial_of_a_micro_batch_takes_the_memory_of_the_real_step(compiled, planned):
+    plan = planned("tinyllama-1.1b", gpus(80, ranks=1), torch_compile=compiled)
+    sequences, held_bytes = rehearsal.stand_in_for(plan)
+    assert (sequences < plan.batch.micro) == compiled
+    trial = planned("tinyllama-1.1b", gpus(80, ranks=1), torch_compile=False, per_device_train_batch_size=sequences)
+    taken = held_bytes + trial.workload.activation_bytes(trial.layout, trial.batch)
+    assert taken + LIBRARIES_BYTES == approx(plan.workload.memory_bytes(plan.layout, plan.batch))
 
 
 def test_a_stated_micro_batch_is_never_lowered(data, tmp_path):

@@ -64,12 +64,26 @@ def _fits(plan: Plan, world: World) -> bool:
     return fits
 
 
+def stand_in_for(plan: Plan) -> tuple[int, float]:
+    """How many sequences to run, and the bytes to hold meanwhile.
+
+    Compiling would take too long, and without it a sequence takes more memory. So for a compiled run there are fewer
+    sequences, and the block of memory makes up the difference.
+    """
+    real, layout = plan.workload, plan.layout
+    uncompiled = dataclasses.replace(real, compiled=False)
+    real_bytes = real.activation_bytes(layout, plan.batch)
+    for sequences in range(plan.batch.micro, 0, -1):
+        rehearsed_bytes = uncompiled.activation_bytes(layout, dataclasses.replace(plan.batch, micro=sequences))
+        if rehearsed_bytes <= real_bytes:
+            break
+    return sequences, max(0, real.state_bytes(layout, plan.batch) + real_bytes - rehearsed_bytes)
+
+
 def _rehearse(plan: Plan, device: torch.device) -> None:
-    """Run one micro-batch. It is not compiled, which takes at least as much memory as the real one will."""
     execution = plan.execution
-    engine_state = torch.empty(
-        int(plan.workload.state_bytes(plan.layout, plan.batch)), dtype=torch.uint8, device=device
-    )
+    sequences, held_bytes = stand_in_for(plan)
+    engine_state = torch.empty(int(held_bytes), dtype=torch.uint8, device=device)
 
     # A replicated model has fp32 weights under autocast, and a sharded one has weights in the working precision.
     working_dtype = hardware.DTYPES[execution.precision]
@@ -89,8 +103,8 @@ def _rehearse(plan: Plan, device: torch.device) -> None:
     if plan.batch.sequence_parallel_size > 1:  # the first rank has the longest part
         objective.split_sequences_over(_AbsentGroup(rank=0, size=plan.batch.sequence_parallel_size))
     stream, seq_len = plan.data.corpus.train[0], plan.data.seq_len
-    batcher = Batcher(plan.batch.micro, seq_len, plan.data.mask_after, device)
-    micro_batch = batcher.collate([stream.window(0, seq_len)] * plan.batch.micro).to(device)
+    batcher = Batcher(sequences, seq_len, plan.data.mask_after, device)
+    micro_batch = batcher.collate([stream.window(0, seq_len)] * sequences).to(device)
     with torch.autocast(device.type, working_dtype) if under_autocast else contextlib.nullcontext():
         loss = objective(*micro_batch)
     loss.backward()
