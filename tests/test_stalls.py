@@ -14,6 +14,7 @@ from support.faults import Fault
 from support.jobs import Job, free_port, wait_until
 from support.runs import curve, rows, saved_steps, settings, start, words
 
+import tinyds
 from tinyds.stall import judge, message
 from tinyds.stall.judge import Judge, RankReport, Stall
 
@@ -74,6 +75,31 @@ def test_a_rank_that_hangs_while_starting_evaluating_or_saving_is_named_too(data
     known = [processes_of(job) for job in jobs]
     for job, processes, where in zip(jobs, known, cases, strict=True):
         assert f"{where} (innermost" in stalled(job, processes, 1, judge.BEHIND)
+
+
+class EvaluatesSlowly(tinyds.Callback):
+    def on_evaluation(self, event):
+        time.sleep(2 * LIMIT)
+
+
+class FlushesSlowly:
+    """The final weights take their time, on a disk that is slow enough for that."""
+
+    def install(self, rank):
+        def fsync(original, descriptor):
+            if Path(f"/proc/self/fd/{descriptor}").resolve().match("*final*/model.safetensors"):
+                print("flushing slowly", flush=True)
+                time.sleep(2 * LIMIT)
+            return original(descriptor)
+
+        faults.wrap("os:fsync", fsync)
+        faults.Constant("tinyds.files", "_SLOWEST_DISK_BYTES_PER_SECOND", 1000).install(rank)
+
+
+def test_a_callbacks_own_evaluation_and_a_large_files_flush_are_no_stall(data, tmp_path):
+    planted = [faults.WithCallback(EvaluatesSlowly()), FlushesSlowly()]
+    job = start(data, tmp_path, faults=planted, **WATCHED | {"eval_steps": 8})
+    assert "flushing slowly" in job.succeed().output
 
 
 def test_a_rank_that_never_joins_is_not_waited_for(data, tmp_path):
@@ -149,6 +175,15 @@ def _writes_slowly(seconds, result):
         Path("/dev/null").write_bytes(bytes(1 << 20))
         time.sleep(0.1)
     return result
+
+
+@pytest.mark.slow
+def test_a_compiler_that_hangs_is_excused_only_for_a_time(data, tmp_path):
+    hangs = Fault("after the loss", [3], functools.partial(_compile_slowly, 1000))
+    job = start(
+        data, tmp_path, faults=[hangs, faults.Constant("tinyds.stall.watch", "_COMPILING_SECONDS", 1)], **WATCHED
+    )
+    assert "in step 3, compiling" in stalled(job, processes_of(job), 0, "no progress for 2 s.")
 
 
 @pytest.mark.slow

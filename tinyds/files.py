@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tinyds.errors import UserError
+from tinyds.heartbeat import heartbeat
+
+_SLOWEST_DISK_BYTES_PER_SECOND = 2e6
 
 
 def bundled(folder: str) -> Path:
@@ -35,7 +38,9 @@ def flush_to_disk(path: Path) -> None:
     """Make a file's bytes, or a folder's entries, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        # The kernel shows nothing of a flush's progress.
+        with heartbeat.excused("flushing a file", os.fstat(descriptor).st_size / _SLOWEST_DISK_BYTES_PER_SECOND):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 

@@ -1,19 +1,21 @@
 """How a rank shows its watchdog that it is getting somewhere, or that it has a reason to be slow.
 
-Put a wait that may rightly be long, and that has a limit of its own, inside `with heartbeat.excused("waiting for X")`.
+Put a wait that may rightly be long inside `with heartbeat.excused("waiting for X", seconds)`.
 
 The record lies in memory that the watchdog's process shares, so it can be read even while this one holds the GIL.
 """
 
 import contextlib
 import enum
+import math
 import mmap
 import struct
 import threading
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_PROGRESS = struct.Struct("qqB?102s")  # milestones, beats, phase, is_excused, activity
+_PROGRESS = struct.Struct("qqdB103s")  # milestones, beats, excused_until, phase, activity
 _PULSE = struct.Struct("qqqq")  # pulses, collectives_issued, collectives_started, collectives_of_saves
 RECORD_BYTES = _PROGRESS.size + _PULSE.size
 
@@ -29,8 +31,8 @@ class Phase(enum.IntEnum):
 class HeartbeatRecord(NamedTuple):
     milestones: int  # all ranks pass the same ones, so the rank with the fewest is behind
     beats: int
+    excused_until: float  # on time.monotonic's clock, which a machine's processes share
     phase: int
-    is_excused: bool
     activity: str
     pulses: int  # counted by a thread of its own, so it stands still only if no Python code can run
     collectives_issued: int
@@ -39,15 +41,15 @@ class HeartbeatRecord(NamedTuple):
 
     @classmethod
     def read(cls, memory: mmap.mmap) -> "HeartbeatRecord":
-        milestones, beats, phase, is_excused, activity = _PROGRESS.unpack_from(memory)
+        milestones, beats, excused_until, phase, activity = _PROGRESS.unpack_from(memory)
         activity = activity.rstrip(b"\0").decode(errors="ignore")
-        return cls(milestones, beats, phase, is_excused, activity, *_PULSE.unpack_from(memory, _PROGRESS.size))
+        return cls(milestones, beats, excused_until, phase, activity, *_PULSE.unpack_from(memory, _PROGRESS.size))
 
 
 class Heartbeat:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._excuses: list[str] = []
+        self._excuses: list[tuple[str, float]] = []  # each activity, and when its excuse runs out
         self._beats = 0
         self._pulses = 0
         self.start(bytearray(RECORD_BYTES))
@@ -77,14 +79,15 @@ class Heartbeat:
         self._publish()
 
     @contextlib.contextmanager
-    def excused(self, activity: str) -> Iterator[None]:
-        """Let a block take any time without its being a stall, for this rank or for those that wait for it."""
-        self._excuses.append(activity)
+    def excused(self, activity: str, seconds: float = math.inf) -> Iterator[None]:
+        """Let a block take `seconds` before it can count as a stall, for this rank or for those that wait for it."""
+        excuse = activity, time.monotonic() + seconds
+        self._excuses.append(excuse)
         self._publish()
         try:
             yield
         finally:
-            self._excuses.remove(activity)
+            self._excuses.remove(excuse)
             self._publish()
 
     @property
@@ -98,8 +101,9 @@ class Heartbeat:
 
     def _publish(self) -> None:
         with self._lock:
-            activity = ", ".join([self._activity, *self._excuses]).encode()
-            progress = _PROGRESS.pack(self._milestones, self._beats, self._phase, bool(self._excuses), activity)
+            activity = ", ".join([self._activity, *(name for name, _ in self._excuses)]).encode()
+            excused_until = max((until for _, until in self._excuses), default=-math.inf)
+            progress = _PROGRESS.pack(self._milestones, self._beats, excused_until, self._phase, activity)
             # Not pack_into, which clears the record first. The watchdog would now and then read those zeros.
             self._memory[: _PROGRESS.size] = progress
 

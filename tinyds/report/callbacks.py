@@ -1,9 +1,11 @@
 """A program's own hooks into a run."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tinyds.errors import UserError
+from tinyds.heartbeat import heartbeat
 
 
 @dataclass
@@ -50,7 +52,9 @@ class Callbacks:
         for callback in self._callbacks:
             event = Event(step, dict(metrics))
             try:
-                getattr(callback, method)(event)
+                # An evaluation of the user's own may take any time, and show no progress.
+                with heartbeat.excused("in a callback") if method == "on_evaluation" else contextlib.nullcontext():
+                    getattr(callback, method)(event)
             except Exception as error:
                 self._error = self._error or error
                 event.stop()

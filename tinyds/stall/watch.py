@@ -26,6 +26,7 @@ from tinyds.report import console
 from tinyds.stall.watchdog import DUMP_SIGNAL, EXIT, KEEP_QUIET, WatchOrders, tick_seconds
 
 _CONNECT_SECONDS = 60
+_COMPILING_SECONDS = 1800  # for one graph, which usually takes under a minute
 _GREETING_BYTES = 40  # a secret of 32 characters, and a rank
 # An empty module stands in for the package, whose __init__ would import libraries that the watchdog has no use for.
 _WATCHDOG = (
@@ -110,7 +111,7 @@ def _compiling_excused() -> Iterator[None]:
     compiling = contextlib.ExitStack()
 
     def on_start(_: object) -> None:
-        compiling.enter_context(heartbeat.excused("compiling"))
+        compiling.enter_context(heartbeat.excused("compiling", _COMPILING_SECONDS))
 
     def on_end(_: object) -> None:
         compiling.close()

@@ -97,10 +97,11 @@ class _WatchedRank:
         self._pulses = pulses
         phase = fields.pop("phase")
         state = self._read(f"task/{self._orders.native_thread}/stat").rpartition(b")")[2][1:2]
-        if not state and phase == Phase.STARTING:  # with no /proc, a long download cannot be told from a hang
-            fields["is_excused"] = True
+        is_excused = time.monotonic() < fields.pop("excused_until")
+        is_unseen = not state and phase != Phase.STEPPING  # with no /proc, a download or a save looks like a hang
         return RankReport(
             process=f"pid {self._orders.pid} on {socket.gethostname()}",
+            is_excused=is_excused or is_unseen,
             is_stopped=state in (b"T", b"t"),
             is_computing_at_start=state == b"R" and phase == Phase.STARTING,
             # In a step, an upload in the background must not hide a hang.
@@ -136,7 +137,7 @@ class _WatchedRank:
     def _megabytes_moved(self) -> int:
         """What all the rank's threads have read and written. Whole megabytes leave out the trickle of a lease."""
         counters = dict(line.split(b": ") for line in self._read("io").splitlines())
-        # The first two grow as each call returns, and the others during a long call or through a memory map.
+        # The first two grow as each call returns, and the others inside a long one or through a memory map.
         return sum(int(counters.get(name, 0)) for name in (b"rchar", b"wchar", b"read_bytes", b"write_bytes")) >> 20
 
     def _read(self, name: str) -> bytes:
