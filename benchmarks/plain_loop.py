@@ -67,6 +67,14 @@ class PlainLoop:
         self._optimizer.zero_grad()
         return torch.stack(losses).sum()
 
+    @torch.no_grad()
+    def validation_loss(self, data: Path, seq_len: int) -> float:
+        """The mean over the whole split, which is cut into windows as the training text is."""
+        stream = PackedFolder(data).stream("validation")
+        tokens = torch.from_numpy(stream.read(0, len(stream))).to(self._device, torch.long)
+        windows = [tokens[start : start + seq_len + 1] for start in range(0, len(tokens) - 1, seq_len)]
+        return sum(self._loss(window[None]).item() * (len(window) - 1) for window in windows) / (len(tokens) - 1)
+
     def _loss(self, windows: Tensor) -> Tensor:
         hidden = self._model.base_model(windows[:, :-1], use_cache=False).last_hidden_state
         return self._head_and_loss(hidden, windows[:, 1:])

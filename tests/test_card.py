@@ -90,7 +90,7 @@ def test_a_wrong_mask_and_a_resume_without_moments_fail_their_stages(tmp_path):
 
 def test_a_stage_that_crashes_raises_or_hangs_costs_only_itself(tmp_path):
     stand_ins = """
-        import json, os, time
+        import contextlib, json, multiprocessing, os, time
         from benchmarks.card.stage import Stage
 
         def crashes(context):
@@ -110,6 +110,10 @@ def test_a_stage_that_crashes_raises_or_hangs_costs_only_itself(tmp_path):
         def prepare(context):
             yield {}
 
+        # So that a stage starts at once.
+        multiprocessing.get_context = lambda _, forks=multiprocessing.get_context("fork"): forks
+        runner.quiet_libraries = contextlib.nullcontext
+
         sys.modules["benchmarks.card.device"] = sys.modules[__name__]
         names = ["crashes", "raises", "hangs", *["reads_the_report"] * 3]
         command.stages_for = lambda ranks: [Stage(f"{n} {name}", f"device:{name}") for n, name in enumerate(names)]
@@ -117,6 +121,7 @@ def test_a_stage_that_crashes_raises_or_hangs_costs_only_itself(tmp_path):
     status, stages = card_with(stand_ins, tmp_path, "--minutes=0.4")
     _, crashed, raised, hung, last, *_ = stages.values()
     assert status == 1 and crashed["so_far"] == 1 and "last words" in raised["output"] and last["passed"]
+    assert "in crashes" in str(crashed["output"]) and "in hangs" in str(hung["output"])
     errors = ["a process ended with status -6", "ZeroDivisionError: division by zero", "out of time"]
     assert last["seen"] == errors == [stage["error"] for stage in (crashed, raised, hung)]
 

@@ -23,6 +23,7 @@ from tinyds.report.console import counted, say
 _ENGINES = ("single", "ddp", "fsdp", "z1", "z2", "z3", "z2_offload", "z3_offload")
 _PREPARE = Stage("prepare", "device:prepare")
 _BYTES_FOR_A_CHECK = 10e9  # on the device, and on the host
+_SHARE_FOR_CHECKS = 0.45  # of the time, at the most. The rest is for the timed stages
 _CLOSING_SECONDS = 2  # kept back for ending the processes and removing the scratch folder
 _MOST_MINUTES = 24 * 60
 
@@ -45,11 +46,11 @@ def stages_for(ranks: int) -> list[Stage]:
 
 
 class _Report:
-    """The JSON file. It is whole at any moment, and a stage that has not run yet counts as failed."""
+    """The JSON file. It is whole at any moment, and a stage that has not ended yet counts as failed."""
 
     def __init__(self, path: Path, stages: Sequence[Stage]) -> None:
         self.path = path
-        self.records = {stage.name: {"name": stage.name, "passed": False, "error": "not run"} for stage in stages}
+        self.records = {stage.name: {"name": stage.name, "passed": False, "error": "not finished"} for stage in stages}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._write()
@@ -63,8 +64,9 @@ class _Report:
     def add(self, record: Figures) -> None:
         self.records[record["name"]] = record
         self._write()
-        verdict, remark = ("passed", record.get("summary", "")) if record["passed"] else ("FAILED", record["error"])
-        say(f"{verdict}  {record['name']:<36} {record['seconds']:4.0f} s  {remark}")
+        verdict = "passed" if record["passed"] else "FAILED"
+        remarks = "; ".join(record[key] for key in ("error", "summary") if key in record)
+        say(f"{verdict}  {record['name']:<36} {record['seconds']:4.0f} s  {remarks}")
 
     def _write(self) -> None:
         passed = all(record["passed"] for record in self.records.values())
@@ -80,7 +82,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--out", type=Path, default="runs/card.json", metavar="FILE", help="default: %(default)s")
     parser.add_argument("--only", action="append", metavar="TEXT", help="run the stages with this in their names")
     args = parser.parse_intermixed_args(arguments)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         if not 0 < args.minutes <= _MOST_MINUTES:
             raise UserError(f"--minutes must be above 0, and at most {_MOST_MINUTES:,}.")
@@ -119,7 +123,7 @@ def _run(report: _Report, stated: Figures, only: Sequence[str] | None, deadline:
             stages = _chosen(stages_for(ranks=1 if gpus == 1 else 2), only)
             checks = [stage for stage in stages if not stage.is_timed]
             timed = [stage for stage in stages if stage.is_timed]
-            for record in runner.run(checks, _checks_at_once(report.machine), later=timed):
+            for record in runner.run(checks, _checks_at_once(report.machine), _SHARE_FOR_CHECKS if timed else 1):
                 report.add(record)
             for record in runner.run(timed, at_once=1):
                 report.add(record)

@@ -27,4 +27,6 @@ def prepare(context: Context) -> Iterator[Figures]:
         "transformers": transformers.__version__,
         "summary": f"{device_name(device)}, {size(machine.memory_bytes)}, torch {torch.__version__}",
     }
-    tinyds.prep(out=context.data, tokenizer="bpe:1024", validation=0, limit=None if machine.on_gpu else 10)
+    validation = context.scratch / "validation.txt"
+    validation.write_text("A few windows of text, of which the last is not full. " * 25)
+    tinyds.prep(out=context.data, tokenizer="bpe:1024", validation=validation, limit=None if machine.on_gpu else 10)

@@ -1,4 +1,4 @@
-"""Five steps on one engine, with a pause and a resume among them, against a plain loop in fp32."""
+"""Five steps on one engine, with a pause and a resume, and then an evaluation, against a plain loop in fp32."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import tinyds
-from benchmarks.card.stage import Context, Figures, require
+from benchmarks.card.stage import Context, Figures, require, require_compiled_on_a_gpu
 from benchmarks.plain_loop import EAGER, PlainLoop, batches
 from tinyds.config.resolve import load_config
 from tinyds.device import choose_device
@@ -19,7 +19,7 @@ _STEPS, _PAUSE = 5, 2
 _BATCH, _MICRO_BATCH = 8, 2
 _LEARNING_RATE, _SEED = 2e-3, 0
 _HEAD_WIDTH = 64  # so that attention takes the kernels that a real model's does
-_TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 5e-3}  # for each step's loss
+_TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 5e-3}  # for each step's loss, and the validation loss
 
 
 def with_a_resume(context: Context, engine: str) -> Iterator[Figures]:
@@ -39,6 +39,9 @@ def with_a_resume(context: Context, engine: str) -> Iterator[Figures]:
         "training.weight_decay": 0,
         "training.seed": _SEED,
         "training.tf32": False,
+        "training.eval_steps": _STEPS,
+        "training.sample_prompts": ["The"],
+        "training.sample_tokens": 4,
     }
     ds_config = engine if engine.startswith("z") else None
     if not ds_config:
@@ -51,7 +54,8 @@ def with_a_resume(context: Context, engine: str) -> Iterator[Figures]:
 
     run = Path(result.run)
     training = load_config([run / "config.yaml"]).settings.training
-    losses = [json.loads(line).get("train/loss") for line in (run / "metrics.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    losses, validation_loss = [row.get("train/loss") for row in rows], rows[-1]["eval/loss"]
     yield {"ranks": launch.size, "precision": training.precision, "compiled": training.torch_compile, "losses": losses}
     require(result.steps_trained == _STEPS - _PAUSE, f"the resume trained {result.steps_trained} steps")
     require(None not in losses, "a step's gradient was not finite")
@@ -59,13 +63,17 @@ def with_a_resume(context: Context, engine: str) -> Iterator[Figures]:
     loop = PlainLoop(model, torch.device("cpu"), "fp32", EAGER, _LEARNING_RATE, padded=False)
     windows = itertools.islice(batches(context.data, _BATCH, seq_len, _SEED), _STEPS)
     expected = [loop.step([batch]).item() for batch in windows]
-    error = max(abs(ours - plain) for ours, plain in zip(losses, expected, strict=True))
+    errors = [ours - plain for ours, plain in zip(losses, expected, strict=True)]
+    errors.append(validation_loss - loop.validation_loss(context.data, seq_len))
+    error = torch.tensor(errors).abs().max().item()  # which, unlike Python's max, keeps a NaN
     yield {
         "plain_losses": expected,
+        "validation_loss": validation_loss,
         "loss_error": error,
         "summary": f"{launch.size} rank(s) in {training.precision}; a loss is off by {error:.0e} at most",
     }
     require(error < _TOLERANCES[training.precision], f"a loss differs from the plain loop's by {error:.2g}")
+    require_compiled_on_a_gpu(context, on_gpu, training.torch_compile)
 
 
 def _saved_model(folder: Path, data: Path, heads: int) -> LlamaForCausalLM:

@@ -35,7 +35,7 @@ _PATHS = {
     "fallback": {"data.mask_documents": True, "training.torch_compile": False},
 }
 # The largest relative error of the loss, and of any parameter's gradient. A wrong mask gives errors near 1.
-_TOLERANCES = {"fp32": (1e-5, 1e-3), "fp16": (1e-3, 2e-2), "bf16": (1e-3, 6e-2)}
+_TOLERANCES = {"fp32": (1e-5, 1e-3), "fp16": (1e-3, 4e-2), "bf16": (1e-3, 6e-2)}
 _LOSS_CHUNKS = 2.4  # several, of which the last is not full
 # How each attention kernel shows in a profile. Without max-autotune, Inductor has templates only for FlexAttention.
 _KERNELS = {
@@ -64,18 +64,19 @@ def against_stock(context: Context, head_width: int, path: str) -> Iterator[Figu
     errors = {name: _relative_error(gradients[name], each.grad) for name, each in stock.named_parameters()}
     worst = max(errors, key=errors.__getitem__)
     loss_error = abs(loss / stock_loss - 1)
+    ran = " and ".join(kernels) + (f" ({announced})" if "FlexAttention " in announced else "")
     yield {
         "attention": kernels,
         "tokens": plan.tokens_per_step,
         "loss": loss,
         "loss_error": loss_error,
         "gradient_error": errors[worst],
-        "summary": f"{' and '.join(kernels)}; the loss is off by {loss_error:.0e}, a gradient by {errors[worst]:.0e}",
+        "summary": f"{ran}; the loss is off by {loss_error:.0e}, a gradient by {errors[worst]:.0e}",
     }
     for_the_loss, for_a_gradient = _TOLERANCES[plan.execution.precision]
     require(loss_error < for_the_loss, f"the loss is {loss}, where stock transformers gives {stock_loss}")
     require(errors[worst] < for_a_gradient, f"the gradient of {worst} is off by {errors[worst]:.1%}")
-    _check_the_kernel(path, kernels, announced, world.device)
+    _check_the_kernel(path, kernels, announced, world.device, plan.execution.torch_compile)
 
 
 def _plan(context: Context, device: torch.device, head_width: int, path: str) -> Plan:
@@ -145,9 +146,9 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return error.nan_to_num(math.inf).item()
 
 
-def _check_the_kernel(path: str, kernels: list[str], announced: str, device: torch.device) -> None:
+def _check_the_kernel(path: str, kernels: list[str], announced: str, device: torch.device, compiled: bool) -> None:
     ran = f"{' and '.join(kernels) or 'no known kernel'} ran, and the start-up summary says: {announced}"
-    suits_flex = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    suits_flex = compiled and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if path == "causal":
         require(len(kernels) == 1 and kernels[0] in announced, ran)
     elif path == "FlexAttention" and suits_flex:

@@ -1,6 +1,8 @@
 """Runs stages in processes of their own, against one deadline. A crash or a hang costs only its own stage."""
 
 import contextlib
+import faulthandler
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -20,10 +22,10 @@ from tinyds.errors import TinydsError, first_line
 from tinyds.report.libraries import quiet_libraries
 
 OUT_OF_TIME = "out of time"
-_TIMED_WEIGHT = 2  # a timed stage compiles two models, and takes about twice as long as a check
-_GENEROSITY = 3  # a stage may take about this many times its share of the time that is left
+_LEAST_SHARE = 0.2  # of the whole time. With less, every stage might be cut short, and none would show anything
 _GRACE_SECONDS = 3  # for the other ranks to say why, once one has failed
-_OUTPUT_LINES = 40
+_STACK_SECONDS = 1  # before its limit, a rank writes where it is
+_OUTPUT_LINES = 200  # enough for the stacks of a rank's threads
 _PRELOADED = [
     "benchmarks.card.numerics",
     "benchmarks.card.engines",
@@ -36,6 +38,8 @@ class Runner:
     def __init__(self, context: Context, deadline: float) -> None:
         self._context = context
         self._deadline = deadline  # on time.monotonic's clock
+        self._least_seconds = _LEAST_SHARE * (deadline - time.monotonic())
+        self._is_stopped = False
         self._processes: Any = multiprocessing.get_context("spawn")
 
     def import_only_once(self) -> None:
@@ -44,14 +48,14 @@ class Runner:
         self._processes = multiprocessing.get_context("forkserver")
         self._processes.set_forkserver_preload(_PRELOADED)
 
-    def run(self, stages: Sequence[Stage], at_once: int, later: Sequence[Stage] = ()) -> Iterator[Figures]:
-        """Yield each stage's record as it ends. Time is kept back for the `later` stages."""
+    def run(self, stages: Sequence[Stage], at_once: int, share: float = 1.0) -> Iterator[Figures]:
+        """Yield each stage's record as it ends. Together they get a `share` of the time that is left."""
+        end = self._deadline - (1 - share) * (self._deadline - time.monotonic())
         with ThreadPoolExecutor(at_once) as threads:
             futures = []
-            for number, stage in enumerate(stages, 1):
-                others = _weight(stages[number:]) / at_once + _weight(later)
-                own = _GENEROSITY * _weight([stage])
-                futures.append(threads.submit(self._record_of, stage, own / (own + others)))
+            for number, stage in enumerate(stages):
+                turns_left = math.ceil((len(stages) - number) / at_once)
+                futures.append(threads.submit(self._record_of, stage, end, turns_left))
             try:
                 for future in as_completed(futures, timeout=self._deadline - time.monotonic()):
                     futures.remove(future)
@@ -65,21 +69,22 @@ class Runner:
 
     def stop(self) -> None:
         """End every process, and start no more."""
-        self._deadline = 0.0
+        self._is_stopped = True
         # multiprocessing's tracker of resources ends by itself, and complains if it is killed.
         _kill(child for child in psutil.Process().children(recursive=True) if not _is_the_resource_tracker(child))
 
-    def _record_of(self, stage: Stage, share: float) -> Figures:
+    def _record_of(self, stage: Stage, end: float, turns_left: int) -> Figures:
         started = time.monotonic()
-        limit = started + share * (self._deadline - started)
+        limit = min(end, started + max(self._least_seconds, (end - started) / turns_left))
         log = self._context.scratch / f"{stage.name}.log"
         log.touch()
         figures: Figures = {}
         try:
-            error = self._run_ranks(stage, limit, log, figures) if started < limit else OUT_OF_TIME
+            may_start = started < limit and not self._is_stopped
+            error = self._run_ranks(stage, limit, log, figures) if may_start else OUT_OF_TIME
         except (OSError, EOFError) as cause:  # `stop` has ended a process that was starting
             error = first_line(cause)
-        if error and not self._deadline:
+        if error and self._is_stopped:
             error = OUT_OF_TIME
         record = {"name": stage.name, "passed": error is None, "seconds": round(time.monotonic() - started, 1)}
         if error:
@@ -92,7 +97,7 @@ class Runner:
         with contextlib.ExitStack() as cleanup:
             for environment in environments_of_ranks(stage.ranks):
                 ours, theirs = self._processes.Pipe(duplex=False)
-                arguments = (stage, self._context, environment, log, theirs)
+                arguments = (stage, self._context, environment, log, limit, theirs)
                 ranks[ours] = process = self._processes.Process(target=_rank, args=arguments)
                 process.start()
                 theirs.close()
@@ -119,15 +124,15 @@ class Runner:
         return next(iter(errors + crashes), OUT_OF_TIME if ranks else None)
 
 
-def _weight(stages: Iterable[Stage]) -> int:
-    return sum(_TIMED_WEIGHT if stage.is_timed else 1 for stage in stages)
-
-
-def _rank(stage: Stage, context: Context, environment: dict[str, str], log: Path, pipe: Connection) -> None:
+def _rank(
+    stage: Stage, context: Context, environment: dict[str, str], log: Path, limit: float, pipe: Connection
+) -> None:
     """Send each of the stage's figures, and then None or why it failed."""
     os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(max(0.01, limit - _STACK_SECONDS - time.monotonic()))
     try:
         with quiet_libraries():
             for figures in pkgutil.resolve_name(f"benchmarks.card.{stage.function}")(context, *stage.arguments):

@@ -15,7 +15,7 @@ from torch.autograd import DeviceType
 from transformers import AutoModelForCausalLM
 
 import tinyds
-from benchmarks.card.stage import Context, Figures, require
+from benchmarks.card.stage import Context, Figures, require, require_compiled_on_a_gpu
 from benchmarks.plain_loop import COMPILED_IN_PARTS, EAGER, PlainLoop, batches
 from tinyds.config.resolve import load_config
 from tinyds.device import choose_device
@@ -55,11 +55,13 @@ def beside_a_plain_loop(context: Context, preset: str, depth: int | None) -> Ite
         "precision": plan.execution.precision,
         "compiled": plan.execution.torch_compile,
         "attention": summary.attention_kernel(plan, device),
+        "reserved_bytes": observer.reserved_bytes,
         "planned_bytes": planned_bytes,
         "kernels": _costliest_kernels(observer.profile, device),
         "summary": line,
     }
     require(observer.skipped_steps == 0, "a step's gradient was not finite")
+    require_compiled_on_a_gpu(context, machine.on_gpu, plan.execution.torch_compile)
 
     baseline = _plain_loop_that_fits(plan, device, context.data)
     speed_up = speed / baseline["tokens_per_second"]
@@ -90,6 +92,7 @@ class _Observer(tinyds.Callback):
     def __init__(self) -> None:
         self.speeds: list[float] = []
         self.peak_bytes = 0
+        self.reserved_bytes = 0  # by CUDA's allocator, with what fragmentation wastes
         self.skipped_steps = 0
         self.profile = torch.profiler.profile()
 
@@ -103,6 +106,7 @@ class _Observer(tinyds.Callback):
             return
         self.speeds.append(event.metrics["perf/tokens_per_second"])
         self.peak_bytes = round(1e6 * event.metrics["perf/peak_memory_mb"])
+        self.reserved_bytes = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0
         if len(self.speeds) == _TIMED_STEPS:
             self.profile.start()
 

@@ -38,6 +38,12 @@ class Context(NamedTuple):
         return {**defaults, **self.stated, **chosen}
 
 
+def require_compiled_on_a_gpu(context: Context, on_gpu: bool, compiled: bool) -> None:
+    """A run goes on uncompiled if torch.compile does not work, and a check must not."""
+    was_left_to_tinyds = context.stated.get("training.torch_compile", "auto") == "auto"
+    require(compiled or not (on_gpu and was_left_to_tinyds), "torch.compile does not work here; the output says why")
+
+
 class CheckFailed(Exception):
     """A stage ran, and its result is wrong."""
 
