@@ -49,7 +49,7 @@ def said(plan):
 
 
 def test_gpt2_fills_a_large_card_and_still_fits_a_small_one(planned):
-    large, small = planned("gpt2-124m", gpus(80)), planned("gpt2-124m", gpus(16))
+    large, small = planned("gpt2-124m", gpus(80)), planned("gpt2-124m", gpus(12))
     assert large.batch.micro >= 32 > small.batch.micro >= 4
     assert large.batch.size == small.batch.size == 512
     assert large.layout.once_per_step and "exchanges once a step, as whole weights and gradients fit" in said(large)
@@ -59,9 +59,9 @@ def test_gpt2_fills_a_large_card_and_still_fits_a_small_one(planned):
 def test_a_model_is_sharded_only_as_far_as_it_must_be_unless_a_setting_says(ds_config, planned):
     setting = "zero_reduce_every_micro_batch" if ds_config else "fsdp_reshard_after_forward"
     assert planned("tinyllama-1.1b", gpus(80), ds_config).layout.once_per_step
-    tight = planned("tinyllama-1.1b", gpus(16), ds_config)
+    tight = planned("tinyllama-1.1b", gpus(12), ds_config)
     assert not tight.layout.once_per_step and "do not fit" in said(tight)
-    for gigabytes, stated in ((80, True), (16, False)):
+    for gigabytes, stated in ((80, True), (12, False)):
         plan = planned("tinyllama-1.1b", gpus(gigabytes), ds_config, **{setting: stated})
         assert plan.layout.once_per_step != stated and f"as training.{setting} says" in said(plan)
 

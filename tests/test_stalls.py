@@ -10,6 +10,7 @@ import psutil
 import pytest
 from pytest import approx
 from support import faults, probes
+from support.cases import slow
 from support.faults import Fault
 from support.jobs import Job, free_port, wait_until
 from support.runs import curve, rows, saved_steps, settings, start, words
@@ -109,7 +110,7 @@ def test_a_rank_that_never_joins_is_not_waited_for(data, tmp_path):
     job.fail(1, "rank 0 has waited 2 s for the others to join")
 
 
-@pytest.mark.parametrize(("engine", "ranks", "changes"), [("fsdp", 4, {"fsdp_shard_size": 2}), ("z2", 2, {})])
+@pytest.mark.parametrize(("engine", "ranks", "changes"), [("z2", 2, {}), *slow(("fsdp", 4, {"fsdp_shard_size": 2}))])
 def test_no_group_times_out_before_the_stall_watch_speaks(engine, ranks, changes, data, tmp_path):
     chosen = {"stall_minutes": 90, "max_steps": 1, "per_device_train_batch_size": 3, "save_steps": 0} | changes
     job = start(data, tmp_path, engine, ranks, [probes.GroupTimeouts()], **chosen).succeed()

@@ -50,13 +50,13 @@ def assert_the_plan_is_close_and_not_below(figures):
 
 
 def test_on_two_nodes_the_counts_are_those_on_paper_and_muon_stays_in_its_node(traced):
-    figures = traced(*MODELS["depth 20"], "--world-size=16")
+    figures = traced(*MODELS["depth 20"], "model.num_hidden_layers=3", "--world-size=16")
     width, tokens = 1280, 512 * 2048 // 16
-    in_blocks, in_the_head = 20 * 12 * width**2, 50_304 * width  # which is padded
+    in_blocks, in_the_head = 3 * 12 * width**2, 50_304 * width  # which is padded
     flops = {(row["part"], row["kind"]): row["flops"] for row in figures["parts"]}
     assert flops["model", "product"] == approx(6 * in_blocks * tokens, rel=1e-3)
     assert flops["loss", "product"] == approx(6 * in_the_head * tokens, rel=1e-3)
-    assert flops["model", "attention"] == 14 * 20 * width * 2048 // 2 * tokens
+    assert flops["model", "attention"] == 14 * 3 * width * 2048 // 2 * tokens
     assert figures["breaks"] == 0 and "cudnn" in attention_kernels(figures) and "cuDNN" in figures["attention"]
     assert 0.3 < figures["modelled_mfu"] < 0.6
 
