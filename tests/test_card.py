@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+from support.cases import slow
 from support.jobs import ROOT
 from support.rented import IMAGE, RentedMachine, with_requirements
 
@@ -25,17 +26,21 @@ def stages_in(path):
     return {stage["name"]: stage for stage in json.loads(path.read_text())["stages"]}
 
 
-def test_every_stage_passes_on_a_machine_that_has_only_the_wheels(rented):
+ONE_OF_EACH_KIND = "--only 'fallback, heads of 128' --only z3_offload --only 'depth 12'"
+
+
+@pytest.mark.parametrize(("arguments", "count"), [(ONE_OF_EACH_KIND, 1 + 3), *slow(("", 1 + 6 + 8 + 3))])
+def test_the_stages_pass_on_a_machine_that_has_only_the_wheels(arguments, count, rented):
     """If an import fails here, make it lazy, or add its package to `wheels.PACKAGES`."""
-    result = rented.run("make", "check-gpu")
+    result = rented.run("make", "check-gpu", f"ARGS={arguments}")
     assert result.returncode == 0 and "show nothing about a GPU" in result.stdout, result.stdout + result.stderr
     report = rented.checkout / "runs/card.json"
     assert json.loads(report.read_text())["device"] == "CPU"
     stages = stages_in(report)
-    assert len(stages) == 1 + 6 + 8 + 3 and all(stage["passed"] for stage in stages.values())
+    assert len(stages) == count and all(stage["passed"] for stage in stages.values())
     assert stages["numerics fallback, heads of 128"]["attention"] == ["SDPA's flash kernel"]
-    assert stages["engine z3"]["ranks"] == 2 and len(stages["engine z3"]["losses"]) == 5
-    speed = stages["speed fast, depth 20"]
+    assert stages["engine z3_offload"]["ranks"] == 2 and len(stages["engine z3_offload"]["losses"]) == 5
+    speed = stages["speed fast, depth 12"]
     assert len(speed["kernels"]) == 20 and speed["gradient_accumulation_steps"] > 1
     assert speed["speed_up"] == speed["tokens_per_second"] / speed["baseline"]["tokens_per_second"]
 
