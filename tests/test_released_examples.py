@@ -1,0 +1,63 @@
+"""What a release stored opens and resumes, with its same command, on the curve that the release went on with.
+
+stored/a46079c was written by that commit. Its expected.json has each example's command, and the losses of the same run
+when that release finished it. `muon` was paused on two ranks, and `tracked` has lost the checkpoint of its step 5.
+"""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from pytest import approx
+from support.jobs import Job
+from support.runs import curve
+from support.trackers import wandb_records, wandb_values
+
+import tinyds
+from tinyds.prep import shards, writing
+
+STORED = Path(__file__).parent / "stored/a46079c"
+EXAMPLES = json.loads((STORED / "expected.json").read_text())
+HALF_PACKED_FINGERPRINT = "088a7735b05f2d7de3ded1bab1edb777fe2f71aa4fb9424760ce5d4438a4c659"
+
+
+@pytest.fixture
+def examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "examples"))
+
+
+def resume(name):
+    job = Job(*shlex.split(EXAMPLES[name]["command"])).succeed()
+    for run, losses in EXAMPLES[name]["losses"].items():
+        assert curve(Path(run)) == approx(losses, abs=1e-4)
+    return job
+
+
+@pytest.mark.parametrize("name", ["muon", "branch", "ds-optimizer", "tuned", "chat", "own", "experts"])
+def test_a_paused_run_opens_and_resumes(name, examples):
+    data = "chats" if name == "chat" else "text"
+    assert tinyds.evaluate(name, data=data, trust_remote_code=True)["loss"] < 6
+    assert "resuming" in resume(name).output
+
+
+def test_a_sweep_keeps_its_result_and_finishes_its_paused_trial(examples):
+    assert "2 trials, of which 1 done" in resume("sweep").output
+
+
+def test_a_tracker_gets_only_the_steps_that_it_lacks(examples):
+    before = json.loads(Path("tracked/trackers/wandb.json").read_text())
+    resume("tracked")
+    history = [wandb_values(record.item) for record in wandb_records(Path("tracked"), "history")]
+    assert [row["step"] for row in history if "train/loss" in row] == [6]
+    assert {record.run_id for record in wandb_records(Path("tracked"), "run")} == {before["id"]}
+
+
+def test_a_half_done_prep_goes_on_to_the_same_tokens(examples, cli, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 1024)
+    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 500)
+    command = "prep stories.jsonl --out half-packed --tokenizer text/tokenizer --block-size 64 --validation 0.2"
+    status, output, errors = cli(*command.split())
+    assert status == 0 and "resuming after" in output + errors
+    assert json.loads(Path("half-packed/manifest.json").read_text())["fingerprint"] == HALF_PACKED_FINGERPRINT
