@@ -42,6 +42,12 @@ def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     return parse_overrides(args.settings) | {key: True for key, is_given in flags.items() if is_given}
 
 
+def add_allow(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow", action="append", metavar="NAME", help="go on despite the refusal of this name; may be repeated"
+    )
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of a command that opens a saved model."""
     parser.add_argument(
