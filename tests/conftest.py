@@ -15,6 +15,7 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
         del os.environ[name]  # only the tests' own server is ever used
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.environ["AWS_CONFIG_FILE"] = os.devnull
     if config.option.markexpr != "slow":
         os.environ["HF_HUB_OFFLINE"] = "1"
     if config.option.markexpr == "gpu":

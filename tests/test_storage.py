@@ -6,7 +6,9 @@ import itertools
 import re
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import runs
@@ -14,7 +16,7 @@ from support.store import KEY_ID, SECRET, TOKEN, whole_folders
 
 import tinyds
 from tinyds import UserError
-from tinyds.checkpoint.stored import RUN_RULES
+from tinyds.checkpoint.stored import RunOutput
 from tinyds.data.packed import PackedFolder
 from tinyds.storage import lease
 from tinyds.storage.bucket import PART_BYTES, Bucket, StoreError
@@ -32,13 +34,15 @@ def save(output, step, content=b"weights"):
     partial = output.path / f"checkpoints/step-{step:08}.partial"
     partial.mkdir(parents=True)
     (partial / "model.safetensors").write_bytes(content)
-    (partial / "checksums.sha256").write_text(f"{hashlib.sha256(content).hexdigest()}  model.safetensors\n")
+    (partial / "config.json").write_bytes(content)
+    checksum = hashlib.sha256(content).hexdigest()
+    (partial / "checksums.sha256").write_text(f"{checksum}  model.safetensors\n{checksum}  config.json\n")
     return partial.rename(partial.with_suffix(""))
 
 
 def output_at(store, said=None):
     say = print if said is None else said.append
-    return StoredOutput(StorageUrl.parse(f"{store.url}/run"), RUN_RULES, say, say)
+    return StoredOutput(StorageUrl.parse(f"{store.url}/run"), RunOutput(), say, say)
 
 
 def test_of_jobs_that_start_together_one_gets_the_lease(store, monkeypatch):
@@ -75,16 +79,15 @@ def test_a_dead_jobs_lease_is_waited_out_and_that_job_can_write_no_more(store, m
 
 
 def test_a_large_file_goes_in_parts_and_never_appears_if_it_is_called_off(store, tmp_path):
-    content, checks = bytes(range(256)) * (PART_BYTES // 256 + 1), itertools.count()
+    content = bytes(range(256)) * (PART_BYTES // 256 + 1)
 
     def loses_the_lease():
-        if next(checks) == 2:
-            raise LeaseLost("lost")
+        raise LeaseLost("lost")
 
     with pytest.raises(LeaseLost):
-        bucket_at(store).upload("large", io.BytesIO(content), len(content), loses_the_lease)
+        bucket_at(store).upload("large", io.BytesIO(content).read, len(content), loses_the_lease)
     assert store.objects() == {}
-    etag = bucket_at(store).upload("large", io.BytesIO(content), len(content), lambda: None)
+    etag = bucket_at(store).upload("large", io.BytesIO(content).read, len(content), lambda: None)
     assert bucket_at(store).download("large", tmp_path / "large") == etag
     assert (tmp_path / "large").read_bytes() == content
 
@@ -102,7 +105,7 @@ def test_a_checkpoint_that_is_pruned_during_its_upload_still_arrives_whole(store
         store.spoil = prune
         output.wait()
         assert whole_folders(store.objects("run/")) == ["checkpoints/step-00000001/"]
-    assert whole_folders(store.objects("run/")) == ["checkpoints/step-00000002/"]
+    assert whole_folders(store.objects("run/")) == ["checkpoints/step-00000001/", "checkpoints/step-00000002/"]
 
 
 def test_results_that_are_written_during_an_upload_wait_for_what_they_vouch_for(store):
@@ -110,7 +113,7 @@ def test_results_that_are_written_during_an_upload_wait_for_what_they_vouch_for(
 
     def finish(method, key):
         if key.endswith("step-00000001/model.safetensors"):
-            save(output, 2)
+            save(output, 2).rename(output.path / "final")
             (output.path / "train_results.json").write_text("{}")
 
     with output.opened("in use"):
@@ -133,14 +136,110 @@ def test_an_outage_is_reported_once_and_so_is_its_end(store, monkeypatch):
     assert whole_folders(store.objects("run/"))
 
 
-def test_unsent_work_is_dropped_once_another_job_has_had_the_lease(store, monkeypatch):
+def killed_with_unsent_work(store):
+    """Leave step 1 in the store, and step 2 only in the cache."""
     with pytest.raises(KeyboardInterrupt), (dead := output_at(store)).opened("in use"):
-        save(dead, 2)
+        save(dead, 1)
+        dead.wait()
+        save(dead, 2, b"unsent")
         raise KeyboardInterrupt
     store.delete("run/.tinyds-lease")
-    with (output := output_at(store)).opened("in use"):
-        assert not (output.path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("meanwhile", ["a failed retry", "an idle job elsewhere", "no stamps"])
+def test_unsent_work_is_uploaded_while_it_continues_the_store(meanwhile, store, monkeypatch):
+    killed_with_unsent_work(store)
+    with monkeypatch.context() as patch:
+        if meanwhile == "a failed retry":
+            store.spoil = lambda method, key: None if ".tinyds-" in key else 403
+            with pytest.raises(UserError), output_at(store).opened("in use"):
+                pass
+            store.spoil = lambda method, key: None
+        elif meanwhile == "an idle job elsewhere":
+            patch.setenv("TINYDS_CACHE", str(store.cache("another")))
+            with output_at(store).opened("in use"):
+                pass
+        else:
+            shutil.rmtree(store.cache("here") / "stamps")
+    with output_at(store).opened("in use"):
+        assert store.objects()["run/checkpoints/step-00000002/model.safetensors"] == b"unsent"
+
+
+def test_unsent_work_is_set_aside_once_the_run_has_gone_on_elsewhere(store, monkeypatch):
+    killed_with_unsent_work(store)
+    with monkeypatch.context() as patch:
+        patch.setenv("TINYDS_CACHE", str(store.cache("another")))
+        with (elsewhere := output_at(store)).opened("in use"):
+            save(elsewhere, 2, b"theirs")
+    before, said = store.objects(), []
+    with (output := output_at(store, said)).opened("in use"):
+        assert (output.path / "checkpoints/step-00000002/config.json").read_bytes() == b"theirs"
+    aside = Path(said[0].rpartition("They are in ")[2].removesuffix("."))
+    assert [path.read_bytes() for path in aside.rglob("model.safetensors")] == [b"unsent"]
+    assert store.objects() == before
+
+
+@pytest.mark.parametrize("harm", [shutil.rmtree, lambda folder: (folder / "model.safetensors").write_bytes(b"w")])
+def test_a_checkpoint_that_is_harmed_before_its_upload_is_not_reported_as_stored(harm, store):
+    with pytest.raises(tinyds.TinydsError, match="step-00000001 was deleted or changed"):  # noqa: SIM117
+        with (output := output_at(store)).opened("in use"), output.store():  # which holds the upload back
+            folder = save(output, 1)
+            output.upload_soon("checkpoints/step-00000001/")
+            harm(folder)
+    assert not whole_folders(store.objects())
+
+
+def test_a_slow_part_that_fails_is_tried_again(store, monkeypatch):
+    monkeypatch.setattr("tinyds.storage.bucket.RETRY_SECONDS", 0.1)
+    content, puts = bytes(PART_BYTES + 1), itertools.count()
+    store.spoil = lambda method, key: (time.sleep(0.3) or 503) if method == "PUT" and next(puts) == 0 else None
+    bucket_at(store).upload("large", io.BytesIO(content).read, len(content), lambda: None)
+    assert store.objects() == {"run/large": content}
+
+
+@pytest.mark.parametrize("answer", [None, 501])
+def test_a_store_with_no_conditional_writes_is_refused_by_name(answer, store, monkeypatch):
+    def without_conditions(environ):
+        conditions = [environ.pop(name, None) for name in ("HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH")]
+        return answer if any(conditions) else None
+
+    monkeypatch.setattr("tinyds.storage.bucket.RETRY_SECONDS", 0.05)
+    store.vet = without_conditions
+    with pytest.raises(UserError, match="--allow no-conditional-writes"), output_at(store).opened("in use"):
+        pass
     assert store.objects() == {}
+    with (output := output_at(store)).opened("in use", ["no-conditional-writes"]):
+        save(output, 1)
+    with output_at(store).opened("in use"):  # a run that has begun goes on
+        assert whole_folders(store.objects())
+
+
+def test_a_skewed_clock_is_named(store, cli):
+    store.spoil = lambda method, key: (403, "RequestTimeTooSkewed")
+    for command in (["inspect", f"{store.url}/run"], ["plan", "--config", f"{store.url}/a.yaml"]):
+        status, _, errors = cli(*command)
+        assert status == 2 and "clock" in errors and "AWS_ACCESS_KEY_ID" not in errors
+
+
+@pytest.mark.parametrize("profile", ["default", "lab"])
+def test_a_profile_gives_the_keys_the_region_and_the_endpoint(profile, store, tmp_path, monkeypatch):
+    endpoint, signatures = store.environment("here")["AWS_ENDPOINT_URL"], []
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/credentials").write_text(f"[{profile}]\naws_access_key_id = mine\naws_secret_access_key = hush\n")
+    (tmp_path / ".aws/config").write_text(f"[profile {profile}]\nregion = eu-west-2\nendpoint_url = {endpoint}\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.delenv(name)
+    monkeypatch.delenv("AWS_SHARED_CREDENTIALS_FILE")
+    monkeypatch.delenv("AWS_CONFIG_FILE")
+    if profile != "default":
+        monkeypatch.setenv("AWS_PROFILE", profile)
+    with monkeypatch.context() as patch:  # no request is made while the endpoint is only the profile's
+        patch.delenv("AWS_ENDPOINT_URL")
+        assert bucket_at(store)._client().config["endpoint"] == endpoint
+    store.vet = lambda environ: signatures.append(environ["HTTP_AUTHORIZATION"])
+    bucket_at(store).listing()
+    assert re.search(r"Credential=mine/\d+/eu-west-2/", signatures[0])
 
 
 @pytest.mark.parametrize("key", ["corpus/../../../../../escaped.txt", "corpus//escaped.txt", "corpus/./escaped.txt"])

@@ -132,6 +132,24 @@ def test_the_store_wins_over_a_stale_mirror_and_damage_follows_the_local_rules(s
     runs.assert_each_step_once(run, 10)
 
 
+@pytest.mark.parametrize("answers", [1, 99])
+def test_a_404_for_a_listed_object_changes_nothing(answers, store, data, undisturbed):
+    url, weights, gets = store.upload(undisturbed, "run"), "step-00000008/model.safetensors", itertools.count()
+    before = store.objects("run/checkpoints/")
+    store.spoil = lambda method, key: 404 if key.endswith(weights) and next(gets) < answers else None
+    job = start(data, url, faults=[store.machines("only", patience_seconds=5)])
+    job.succeed() if answers == 1 else job.fail(1, "lists it, but answered 404")
+    assert store.objects("run/checkpoints/") == before
+
+
+def test_pruning_keeps_the_objects_that_somebody_added(store, data, undisturbed):
+    url, name = store.upload(undisturbed, "run"), "model-00001-of-00002.safetensors"
+    store.put(f"run/checkpoints/step-00000002/{name}", b"mine")
+    start(data, url, faults=[store.machines("only")], max_steps=9, save_total_limit=1).succeed()
+    run = store.download("run")
+    assert 2 not in saved_steps(run) and (run / "checkpoints/step-00000002.leftovers" / name).read_bytes() == b"mine"
+
+
 @pytest.mark.parametrize("verb", ["PUT", "DELETE", "GET"])
 def test_access_is_checked_before_training(verb, store, data, cli):
     store.spoil = lambda method, key: 403 if method == verb else None

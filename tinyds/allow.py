@@ -12,7 +12,9 @@ from tinyds.errors import UserError, did_you_mean
 PREP_REFUSALS: dict[str, str] = {}
 
 # Those of the commands that train a model or open one.
-MODEL_REFUSALS: dict[str, str] = {}
+MODEL_REFUSALS: dict[str, str] = {
+    "no-conditional-writes": "Write to an object store in which two jobs could take the same lease",
+}
 
 REFUSALS = PREP_REFUSALS | MODEL_REFUSALS
 

@@ -151,7 +151,7 @@ def train(
             from tinyds.train.session import run_session
             from tinyds.use import hub
 
-            storage = stack.enter_context(storage_of(training.output_dir, world))
+            storage = stack.enter_context(storage_of(training.output_dir, training.allow, world))
             plan = make_plan(loaded, Machine.shared_by(world))
             upload, run = plan.upload, plan.saving.output_dir
             name = upload.hub_model_id or Path(run).resolve().name

@@ -18,7 +18,14 @@ from moto.s3.models import s3_backends
 from werkzeug.serving import make_server
 
 KEY_ID, SECRET, TOKEN = "dummy-key-id-4711", "dummy/secret-4712", "dummy-token-4713"
-_CODES = {403: "AccessDenied", 429: "TooManyRequests", 500: "InternalError", 503: "SlowDown"}
+_CODES = {
+    403: "AccessDenied",
+    404: "NoSuchKey",
+    501: "NotImplemented",
+    429: "TooManyRequests",
+    500: "InternalError",
+    503: "SlowDown",
+}
 _numbers = itertools.count()
 
 
@@ -49,10 +56,11 @@ class Server:
         environ["wsgi.input"] = io.BytesIO(body)
         if environ["QUERY_STRING"] == "delete":
             method, key = "DELETE", body.decode().partition("<Key>")[2].partition("</Key>")[0]
-        if bucket and (status := bucket.spoil(method, key)):
+        if bucket and (status := bucket.spoil(method, key) or bucket.vet(environ)):
+            status, code = status if isinstance(status, tuple) else (status, _CODES[status])
             respond(f"{status} Spoilt", [("Content-Type", "application/xml")])
             # As S3 does for a bad signature, this quotes the request.
-            return [f"<Error><Code>{_CODES[status]}</Code><Message>{KEY_ID} {TOKEN}</Message></Error>".encode()]
+            return [f"<Error><Code>{code}</Code><Message>{KEY_ID} {TOKEN}</Message></Error>".encode()]
         with self.lock:
             answer = list(self._moto(environ, respond))
             if bucket:
@@ -85,7 +93,8 @@ class TestBucket:
         self._folder = folder
         self.name = name
         self.url = f"s3://{name}"
-        self.spoil = lambda method, key: None  # may return a status to answer with
+        self.spoil = lambda method, key: None  # may return a status to answer with, alone or with its code
+        self.vet = lambda environ: None  # likewise, and may change the request
         self.requests = []
         self.history = []  # every state that the bucket has been in, each of which a kill could have left
 

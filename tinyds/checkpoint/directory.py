@@ -1,6 +1,7 @@
 """A run's checkpoint directory: finds the newest intact checkpoint, and prunes old ones."""
 
 import contextlib
+import functools
 import re
 import shutil
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from pathlib import Path
 
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.checksums import Damaged
-from tinyds.checkpoint.retention import steps_to_keep
-from tinyds.checkpoint.state import Progress, TrainerState
+from tinyds.checkpoint.retention import Retention
+from tinyds.checkpoint.state import TrainerState
 from tinyds.distributed import World
 from tinyds.errors import TinydsError
 from tinyds.storage.urls import url_of
@@ -35,7 +36,9 @@ class CheckpointDirectory:
                 return self.at(step).state()
         return None
 
-    def newest_intact(self, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
+    def newest_intact(
+        self, world: World, set_aside: Callable[[Checkpoint], Path], warn: Callable[[str], None]
+    ) -> Checkpoint | None:
         """Find the newest checkpoint whose checksums hold. The ranks share the checking, and all get the same answer.
 
         A damaged one is set aside under another name, never deleted.
@@ -44,7 +47,7 @@ class CheckpointDirectory:
             checkpoint = self.at(step)
             if not (problem := first_damage(checkpoint, world)):
                 return checkpoint
-            aside = world.on_leader(checkpoint.set_aside)
+            aside = world.on_leader(functools.partial(set_aside, checkpoint))
             warn(f"{problem}. That checkpoint is set aside as {aside.name}.")
         if damaged := world.on_leader(self.set_aside):
             raise TinydsError(
@@ -61,10 +64,9 @@ class CheckpointDirectory:
             else:
                 shutil.rmtree(path)
 
-    def prune(self, progress: Progress, limit: int | None, finished: bool = False) -> None:
+    def prune(self, retention: Retention) -> None:
         """Delete the checkpoints that are no longer needed. One that is a link lies elsewhere, and is left alone."""
-        steps = self.steps()
-        for step in sorted(set(steps) - steps_to_keep(steps, progress, limit, finished)):
+        for step in retention.steps_to_prune(self.steps()):
             checkpoint = self.at(step)
             if not checkpoint.path.is_symlink():
                 with contextlib.suppress(TinydsError):  # with no list of its files, nothing in it is known to be ours

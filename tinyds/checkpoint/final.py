@@ -10,7 +10,7 @@ from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.checksums import CHECKSUMS, Damaged, checksums_file, damage_to, fetch_missing, read_checksums
 from tinyds.files import flush_to_disk, unused_path, write_files
 
-_LAST_ENTRY = "config.json"
+LAST_ENTRY = "config.json"
 _WEIGHTS = "model*.safetensors*"
 # People edit these on purpose, for example to add a chat template. A change to one is named, but stops nothing.
 _EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
@@ -24,7 +24,7 @@ class FinalModel:
 
     def verify(self) -> tuple[list[str], list[str]]:
         """Check every file. Returns the damage, and apart from that the changes to files that people edit."""
-        fetch_missing(self.path, _LAST_ENTRY)
+        fetch_missing(self.path, LAST_ENTRY)
         try:
             checksums = self._checksums()
         except Damaged as error:
@@ -45,7 +45,7 @@ class FinalModel:
         """
         weights = {name: each for name, each in checkpoint.model_checksums().items() if fnmatch.fnmatch(name, _WEIGHTS)}
         checksums = weights | {name: hashlib.sha256(content).hexdigest() for name, content in metadata.items()}
-        listing = checksums_file(checksums, _LAST_ENTRY)
+        listing = checksums_file(checksums, LAST_ENTRY)
         if (self.path / CHECKSUMS).is_file() and (self.path / CHECKSUMS).read_bytes() == listing:
             damage, _ = self.verify()
             if not damage:
@@ -73,7 +73,7 @@ class FinalModel:
 
     def _checksums(self) -> dict[str, str]:
         if (self.path / CHECKSUMS).exists():
-            return read_checksums(self.path, _LAST_ENTRY)
+            return read_checksums(self.path, LAST_ENTRY)
         try:
             return self._checkpoint.model_checksums() if self._checkpoint else {}
         except Damaged:  # the checkpoint is gone

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tinyds.checkpoint.state import Progress
@@ -39,15 +40,25 @@ def newest_before(steps: Sequence[int], good_step: int) -> int | None:
     return max((step for step in steps if step < good_step), default=None)
 
 
-def steps_to_keep(steps: Sequence[int], progress: Progress, limit: int | None, finished: bool = False) -> set[int]:
-    """The newest `limit` checkpoints, and those that are kept however old they are."""
-    regular = [step for step in steps if step not in progress.saved_for_best]
-    kept: list[int | None] = [*steps[-1:], *(regular[-limit:] if limit else regular)]
-    kept += [group[0] for group in ranked_by_validation(steps, progress)]
-    kept += progress.finished_steps + progress.kept_steps
-    watch = progress.loss_watch
-    if not finished:  # the newest may hold the start of a divergence that no loss has shown yet
-        kept.append(newest_before(steps, watch.last_good_step))
-    if watch.divergence:
-        kept.append(newest_before(steps, watch.divergence.last_good_step))
-    return {step for step in kept if step is not None}
+@dataclass(frozen=True)
+class Retention:
+    """A run's decision on which checkpoints it still needs."""
+
+    progress: Progress
+    limit: int | None  # save_total_limit
+    finished: bool = False
+
+    def steps_to_prune(self, steps: Sequence[int]) -> list[int]:
+        """All but the newest `limit` of `steps`, and those that are kept however old they are."""
+        progress = self.progress
+        steps = [step for step in steps if step <= progress.step]  # a later one was saved after this decision
+        regular = [step for step in steps if step not in progress.saved_for_best]
+        kept: list[int | None] = [*steps[-1:], *(regular[-self.limit :] if self.limit else regular)]
+        kept += [group[0] for group in ranked_by_validation(steps, progress)]
+        kept += progress.finished_steps + progress.kept_steps
+        watch = progress.loss_watch
+        if not self.finished:  # the newest may hold the start of a divergence that no loss has shown yet
+            kept.append(newest_before(steps, watch.last_good_step))
+        if watch.divergence:
+            kept.append(newest_before(steps, watch.divergence.last_good_step))
+        return sorted(set(steps) - set(kept))

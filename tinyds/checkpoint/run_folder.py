@@ -11,6 +11,7 @@ from typing import Any
 from tinyds.checkpoint.directory import CheckpointDirectory
 from tinyds.checkpoint.divergence import Divergence, LossWatch
 from tinyds.checkpoint.final import FinalModel
+from tinyds.checkpoint.retention import Retention
 from tinyds.checkpoint.shared_disk import require_shared
 from tinyds.checkpoint.state import Progress
 from tinyds.config.ds_config.recorded import untranslated
@@ -86,6 +87,13 @@ class RunFolder:
         """The newest checkpoint's progress, with what was learnt after that was saved."""
         state = self.checkpoints.newest_state()
         return self.with_results(state.progress) if state else Progress()
+
+    def retention(self) -> Retention | None:
+        """What a finished run decided to keep."""
+        state = self.checkpoints.newest_state()
+        if state is None or self.finished_at() != state.progress.step:
+            return None
+        return Retention(self.with_results(state.progress), state.settings["training.save_total_limit"], finished=True)
 
     def with_results(self, progress: Progress) -> Progress:
         """Add a finished run's last evaluation, which comes after its last save, to that checkpoint's progress.

@@ -1,11 +1,13 @@
 """Where a run is kept: in its run folder, or in object storage with that folder as its mirror."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from tinyds.checkpoint.checkpoint import Checkpoint
+from tinyds.checkpoint.retention import Retention
 from tinyds.checkpoint.run_folder import RunFolder
-from tinyds.checkpoint.stored import RUN_RULES, fetch_states
+from tinyds.checkpoint.stored import RunOutput, fetch_states
 from tinyds.checkpoint.transfer import bring_to_leader
 from tinyds.distributed import World
 from tinyds.report import console
@@ -22,8 +24,12 @@ class RunStorage:
     def collect(self, folder: Path, names_by_rank: Sequence[Collection[str]], world: World) -> None:
         """Give rank 0 the files that the ranks have written in `folder`."""
 
-    def upload_soon(self) -> None:
-        """Say that there is a new checkpoint."""
+    def keep(self, folder: Path, retention: Retention) -> None:
+        """Say that there is a new checkpoint or final model, and which checkpoints the run still needs."""
+
+    def set_aside(self, checkpoint: Checkpoint) -> Path:
+        """Rename a damaged checkpoint, on rank 0."""
+        return checkpoint.set_aside()
 
     def wait(self, world: World) -> None:
         """Wait until all that was written is safe. If that cannot be, every rank raises the same error."""
@@ -36,8 +42,9 @@ class RunStorage:
 class MirroredRunStorage(RunStorage):
     """A URL. Rank 0 alone has the whole run folder, holds the lease and uploads. Other ranks have no `output`."""
 
-    def __init__(self, output: StoredOutput | None) -> None:
+    def __init__(self, output: StoredOutput | None, kind: RunOutput) -> None:
         self._output = output
+        self._kind = kind
 
     @contextlib.contextmanager
     def claimed(self, folder: RunFolder, world: World) -> Iterator[None]:
@@ -48,9 +55,20 @@ class MirroredRunStorage(RunStorage):
     def collect(self, folder: Path, names_by_rank: Sequence[Collection[str]], world: World) -> None:
         bring_to_leader(folder, names_by_rank, world)
 
-    def upload_soon(self) -> None:
+    def keep(self, folder: Path, retention: Retention) -> None:
         if self._output:
-            self._output.upload_soon()
+            self._kind.retention = retention
+            self._output.upload_soon(f"{folder.relative_to(self._output.path)}/")
+
+    def set_aside(self, checkpoint: Checkpoint) -> Path:
+        assert self._output
+        name = checkpoint.path.relative_to(self._output.path)
+        with self._output.store() as store:
+            names = store.listing(f"{name}/")
+            if names:
+                store.copy_folder(f"{name}/", store.unused(f"{name}.damaged/"), names)
+                store.remove(f"{name}/", names)
+            return checkpoint.set_aside()
 
     def wait(self, world: World) -> None:
         world.on_leader(lambda: self._output.wait() if self._output else None)
@@ -61,13 +79,14 @@ class MirroredRunStorage(RunStorage):
 
 
 @contextlib.contextmanager
-def storage_of(output_dir: str, world: World) -> Iterator[RunStorage]:
+def storage_of(output_dir: str, allow: Iterable[str], world: World) -> Iterator[RunStorage]:
     """For a URL, take its lease, and give each node what the store has of the run so far."""
     if not is_storage_url(output_dir):
         yield RunStorage()
         return
     url, folder = StorageUrl.parse(output_dir), RunFolder(output_dir)
-    output = StoredOutput(url, RUN_RULES, console.say, console.warn)
+    kind = RunOutput()
+    output = StoredOutput(url, kind, console.say, console.warn)
     stop = folder.stop_file.name
     in_use = (
         f"another job is training in {url}. Stop it (upload an empty object as {url / stop}), or choose another "
@@ -80,12 +99,14 @@ def storage_of(output_dir: str, world: World) -> Iterator[RunStorage]:
             output.mirror.bucket.delete(stop)
 
     def lead() -> str | None:
-        stack.enter_context(output.opened(in_use, on_renewal=take_stop_object))
+        stack.enter_context(output.opened(in_use, allow, on_renewal=take_stop_object))
         folder.stop_file.unlink(missing_ok=True)  # it was meant for an earlier job
         take_stop_object()
+        if output.has_uploaded_a_folder:  # for the last job, which could not prune the store either
+            kind.retention = folder.retention()
         return output.owner()
 
     with contextlib.ExitStack() as stack:
         token = world.on_leader(lead)
         world.on_each(lambda: None if output.owner() == token else fetch_states(url, folder.path))
-        yield MirroredRunStorage(output if world.leads else None)
+        yield MirroredRunStorage(output if world.leads else None, kind)

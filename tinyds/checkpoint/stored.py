@@ -1,38 +1,100 @@
 """Runs and models in object storage: which of their files are mirrored, and which a reader needs."""
 
+import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from tinyds.checkpoint.checkpoint import STATE
-from tinyds.checkpoint.checksums import CHECKSUMS
+from tinyds.checkpoint.checksums import CHECKSUMS, parse_checksums
+from tinyds.checkpoint.final import LAST_ENTRY
+from tinyds.checkpoint.retention import Retention
 from tinyds.errors import UserError
 from tinyds.storage.mirror import Mirror
-from tinyds.storage.upload import MirrorRules
+from tinyds.storage.store import OutputKind, Store
 from tinyds.storage.urls import StorageUrl
 
-_CHECKPOINT = r"checkpoints/step-\d{8,}(\.(damaged|leftovers|partial|pruned)(-\d+)?)?"
+_CHECKPOINT = r"checkpoints/step-\d{8,}(\.damaged(-\d+)?)?"
 _FINAL = r"final(\.replaced|-step-\d{8,})?(-\d+)?"
 _TENSORS = r"(model|optimizer)(-\d+-of-\d+)?\.safetensors"
 _RESULTS = r"(final-step-[\d-]+\.)?(train|eval|test)_results\.json(-\d+)?"
-_RECORDS = rf"\.tinyds-run|config\.yaml|ds_config\.json|metrics\.jsonl|{_RESULTS}"
+_SETTINGS_AND_METRICS = r"\.tinyds-run|config(\.edited)?\.yaml(-\d+)?|ds_config\.json|metrics\.jsonl"
+_RECORDS = rf"{_SETTINGS_AND_METRICS}|{_RESULTS}"
+_LOGS = r"tensorboard/events\.[^/]+|trackers/\w+\.json|profile/steps-[^/]+"
 _STATES = re.compile(rf"checkpoints/step-\d+/({STATE}|{CHECKSUMS})")
 _FOR_A_READER = re.compile(rf"{_RECORDS}|({_CHECKPOINT}|final)/(?!{_TENSORS}$).+")
 
-RUN_RULES = MirrorRules(
-    owned=re.compile(
-        rf"{_RECORDS}|\.tinyds-ended|tensorboard/events\.[^/]+|trackers/\w+\.json|profile/steps-[^/]+"
-        rf"|({_CHECKPOINT}|{_FINAL})/.+"
-    ),
+
+class RunOutput(OutputKind):
+    """A run folder. What was set aside is only fetched, since the store sets its own objects aside."""
+
+    owned = re.compile(rf"{_RECORDS}|{_LOGS}|({_CHECKPOINT}|{_FINAL})/.+")
     # The final model is not deferred, because extending the run renames it.
-    deferred=re.compile(rf"({_CHECKPOINT}|(?!final/){_FINAL})/{_TENSORS}|profile/.+"),
-    last=("eval_results.json", "test_results.json", "train_results.json", ".tinyds-ended"),
-)
+    deferred = re.compile(rf"({_CHECKPOINT}|(?!final/){_FINAL})/{_TENSORS}|profile/.+")
+    folders = re.compile(r"checkpoints/step-\d{8,}/|final/")
+    seal = CHECKSUMS
+    logs = re.compile(rf"{_SETTINGS_AND_METRICS}|{_LOGS}")
+    results = ("eval_results.json", "test_results.json", "train_results.json")
+    results_are_of = "final/"
+
+    def __init__(self) -> None:
+        self.retention: Retention | None = None  # the job's latest
+
+    def checksums(self, seal: bytes) -> Mapping[str, str]:
+        return parse_checksums(seal, last=STATE if STATE.encode() in seal else LAST_ENTRY)
+
+    def may_replace(self, folder: str) -> bool:
+        return folder == self.results_are_of
+
+    def make_way(self, store: Store, folder: str) -> None:
+        """Keep the final model that is being replaced, with its results, under the names that a local run gives it."""
+        names, results = store.listing(folder), [name for name in self.results if name in store.names]
+        step = _finished_step(store)
+        is_extended = step is not None and step < max(_checkpoint_folders(store), default=0)
+        kept = store.unused(f"final-step-{step:08}/" if is_extended else "final.replaced/")
+        store.copy_folder(folder, kept, names)
+        for name in results if is_extended else ():
+            store.copy(name, f"{kept.removesuffix('/')}.{name}")
+        for name in reversed(results):
+            store.delete(name)
+        store.remove(folder, names)
+
+    def prune(self, store: Store) -> None:
+        """Choose among the checkpoints that the store has, so that those which are only in the cache count for none."""
+        if self.retention is None:
+            return
+        folders = _checkpoint_folders(store)
+        for step in self.retention.steps_to_prune(sorted(folders)):
+            folder = folders[step]
+            try:
+                ours = {*self.checksums(store.seals[folder]), CHECKSUMS}
+            except ValueError:  # with no list of its files, nothing in it is known to be ours
+                continue
+            names = store.listing(folder)
+            if added := set(names) - ours:
+                leftovers = store.unused(f"{folder.removesuffix('/')}.leftovers/")
+                for name in added:
+                    store.copy(folder + name, leftovers + name)
+            store.remove(folder, names)
+
+
+def _checkpoint_folders(store: Store) -> dict[int, str]:
+    return {int(step[1]): folder for folder in store.seals if (step := re.search(r"step-(\d+)", folder))}
+
+
+def _finished_step(store: Store) -> int | None:
+    if "train_results.json" not in store.names:
+        return None
+    try:
+        return int(json.loads(store.read("train_results.json"))["step"])
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def fetch_states(url: StorageUrl, path: Path | None = None) -> Path:
     """Fetch the trainer states of a run's checkpoints, and return the run folder that they are in."""
     mirror = Mirror(url, path).listed()
-    mirror.drop_stale(spare=lambda name: bool(path) and not RUN_RULES.owns(name))
+    mirror.drop_stale(spare=lambda name: bool(path) and not name.startswith("checkpoints/"))
     mirror.fetch(filter(_STATES.fullmatch, mirror.objects))
     return mirror.path
 

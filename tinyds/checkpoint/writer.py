@@ -17,6 +17,7 @@ from tinyds.checkpoint.checkpoint import OPTIMIZER_PREFIX, STATE
 from tinyds.checkpoint.checksums import CHECKSUMS, checksums_file
 from tinyds.checkpoint.directory import CheckpointDirectory
 from tinyds.checkpoint.divergence import Diverged
+from tinyds.checkpoint.retention import Retention
 from tinyds.checkpoint.run_storage import RunStorage
 from tinyds.checkpoint.state import TrainerState
 from tinyds.distributed import World
@@ -85,13 +86,15 @@ class CheckpointWriter:
     def _write(self, weights: Tensors, moments: Tensors, state: TrainerState) -> None:
         world, step = self._world, state.progress.step
         partial = self._directory.at(step).path.with_suffix(".partial")
+        retention = Retention(state.progress, self._keep)
         try:
             # The last checkpoint has proved itself by now, so the one before it can make room.
-            world.on_leader(lambda: self._directory.prune(state.progress, self._keep))
+            world.on_leader(lambda: self._directory.prune(retention))
             shares = world.on_each(lambda: self._write_share(partial, weights, moments, step))
             self._storage.collect(partial, [share.checksums for share in shares], world)
             world.on_leader(lambda: self._commit(partial, shares, state))
-            self._storage.upload_soon()
+            world.on_leader(lambda: self._directory.prune(retention))
+            self._storage.keep(self._directory.at(step).path, retention)
         except (OSError, TinydsError) as error:
             world.on_leader(lambda: shutil.rmtree(partial, ignore_errors=True))
             if isinstance(error, TinydsError):
@@ -126,7 +129,7 @@ class CheckpointWriter:
         return _WrittenShare(checksums, dict.fromkeys(weights, f"model{ending}"), weight_bytes)
 
     def _commit(self, partial: Path, shares: list[_WrittenShare], state: TrainerState) -> None:
-        """Add the small files and the checksums, give the folder its real name, and prune older checkpoints."""
+        """Add the small files and the checksums, and give the folder its real name."""
         files = {**self.metadata_files, STATE: state.model_dump_json(indent=2).encode()}
         if self._world.size > 1:
             index = {
@@ -140,4 +143,3 @@ class CheckpointWriter:
         flush_to_disk(partial)
         partial.rename(partial.with_suffix(""))
         flush_to_disk(partial.parent)
-        self._directory.prune(state.progress, self._keep)

@@ -29,6 +29,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--push", action="store_true", help="the same as training.push_to_hub=true")
     parser.add_argument("--trust-remote-code", action="store_true", help="the same as model.trust_remote_code=true")
+    add_allow(parser)
     lines = ["settings, with their defaults:"]
     for setting in described():
         choices = f"  ({' | '.join(setting.choices)})" if len(setting.choices) > 1 else ""
@@ -39,7 +40,14 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     flags = {"training.push_to_hub": args.push, "model.trust_remote_code": args.trust_remote_code}
-    return parse_overrides(args.settings) | {key: True for key, is_given in flags.items() if is_given}
+    overrides = parse_overrides(args.settings) | {key: True for key, is_given in flags.items() if is_given}
+    if args.allow:
+        overrides["training.allow"] = [*args.allow, *_as_list(overrides.get("training.allow"))]
+    return overrides
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value or ""]
 
 
 def add_allow(parser: argparse.ArgumentParser) -> None:

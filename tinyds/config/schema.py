@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
+from tinyds.allow import allowed_names
 from tinyds.config.values import NOT_A_PATH, is_url, path_as_text, problem_with_location, unquoted
 
 
@@ -71,6 +72,7 @@ DataPath = Annotated[
 Prompts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 Paths = Annotated[tuple[Local, ...], BeforeValidator(_any_number_of)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_any_number_of)]
+Allowed = Annotated[tuple[str, ...], BeforeValidator(allowed_names)]
 TrackerName = Literal["wandb", "mlflow"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 ACTIVATION_FIELDS = ("hidden_act", "hidden_activation", "activation_function", "activation")  # in transformers
@@ -259,6 +261,8 @@ class TrainingSettings(_Section):
     """The run's name in those trackers. Unset: the run folder's name."""
     profile_steps: tuple[Count, Count] | None = None
     """[first, last]: write a torch.profiler trace of these steps."""
+    allow: Allowed = ()
+    """Refusals to lift, by the names that their messages give."""
     verbose: bool = False
     """Show DeepSpeed's and transformers' own messages."""
     push_to_hub: bool = False

@@ -98,6 +98,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         start=start,
         batch=batch,
         seed=training.seed,
+        allow=training.allow,
         zero=zero,
         tasks=tasks,
         origins=_origins(config, values),

@@ -133,6 +133,7 @@ class Plan:
     start: Start
     batch: Batch
     seed: int
+    allow: tuple[str, ...]  # the refusals that are lifted
     schedule: Schedule
     optimizer: Hyperparameters
     loss_scaling: LossScaling
@@ -239,6 +240,7 @@ class Plan:
         for name in SETTINGS_PARTS:
             training |= dataclasses.asdict(getattr(self, name))
         training["seed"] = self.seed
+        training["allow"] = self.allow
         training |= self.batch.as_settings()
         if self.origins["training.fsdp_shard_size"] == DERIVED and self.execution.fsdp_shard_size == self.batch.ranks:
             training["fsdp_shard_size"] = None  # a number would tie the run's config.yaml to this count of ranks

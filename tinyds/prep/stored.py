@@ -1,20 +1,40 @@
 """Prep's sources and output in object storage. Prep itself sees only their local mirrors."""
 
 import contextlib
-import shutil
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tinyds.data.manifest import JOB_RECORD, MANIFEST
+from tinyds.data.manifest import JOB_RECORD, MANIFEST, Manifest
 from tinyds.data.stored import PACKED_FILES
 from tinyds.errors import UserError
-from tinyds.prep.folder import OutputFolder
+from tinyds.prep.folder import JobRecord, OutputFolder
 from tinyds.prep.observer import Observer
 from tinyds.prep.settings import HELD_OUT, PrepSettings
 from tinyds.storage.mirror import fetch_matching
 from tinyds.storage.output import StoredOutput
-from tinyds.storage.upload import MirrorRules
+from tinyds.storage.store import OutputKind, Store
 from tinyds.storage.urls import StorageUrl, is_storage_url, url_of
+
+
+class _PackedOutput(OutputKind):
+    owned = PACKED_FILES
+    folders = re.compile("")
+    seal = MANIFEST
+
+    def checksums(self, seal: bytes) -> Mapping[str, str]:
+        manifest = Manifest.model_validate(json.loads(seal))
+        shards = {shard.file: shard.sha256 for split in manifest.splits.values() for shard in split.shards}
+        return shards | manifest.tokenizer_sha256
+
+    def may_replace(self, folder: str) -> bool:
+        return True  # prep has packed over the old data, which it does only with --overwrite
+
+    def make_way(self, store: Store, folder: str) -> None:
+        """Remove the files that the stored data's own record lists."""
+        listed = JobRecord.model_validate_json(store.read(JOB_RECORD)).files if JOB_RECORD in store.names else []
+        store.remove(folder, [*store.names.intersection(listed), JOB_RECORD])
 
 
 @contextlib.contextmanager
@@ -36,7 +56,9 @@ def _fetched(value: Any) -> Any:
 def _stored_out(url: StorageUrl, settings: PrepSettings, observer: Observer) -> Iterator[None]:
     if url in [StorageUrl.parse(source) for source in settings.sources if is_storage_url(source)]:
         raise UserError(f"{url} is both a source and --out. Give --out a folder of its own.")
-    output = StoredOutput(url, MirrorRules(PACKED_FILES), observer.note, observer.warn)
+    output = StoredOutput(url, _PackedOutput(), observer.note, observer.warn)
+    with OutputFolder(output.path).locked():  # which puts in place what a job that was killed had finished
+        pass
     with output.opened(f"another prep is writing to {url}. Wait for it, or choose another --out."):
         objects = output.mirror.objects
         foreign = sorted(name for name in objects if not name.startswith(".") and not PACKED_FILES.fullmatch(name))
@@ -45,8 +67,6 @@ def _stored_out(url: StorageUrl, settings: PrepSettings, observer: Observer) -> 
                 f"{url} holds files that prep did not write, such as {foreign[0]}. Choose an empty --out, "
                 "or pass --overwrite to pack beside them; they will not be touched."
             )
-        staging = OutputFolder(output.path).staging
-        if (staging / MANIFEST).exists() and not output.is_inherited:  # prep would move it in, over newer data
-            shutil.rmtree(staging)
         yield
         observer.stage("Uploading")
+        output.upload_soon("")

@@ -1,12 +1,16 @@
 """The run's TensorBoard log, written by torch's SummaryWriter."""
 
+import contextlib
 import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer import event_file_writer
 from torch.utils.tensorboard import SummaryWriter, summary
 
 from tinyds.config.layer import shown
@@ -27,11 +31,11 @@ class TensorBoardLog:
     def __init__(self, folder: Path, resumed_at: int) -> None:
         self._folder = folder
         self._first_step = resumed_at + 1
-        _backdate_event_files(folder)
         # purge_step hides the steps that are about to be run again. Some readers ignore a run's first such mark, so a
         # new run gets one too.
         purge_step = self._first_step if resumed_at else 0  # a new start evaluates step 0 again
-        self._writer: Any = SummaryWriter(str(folder), purge_step=purge_step, filename_suffix=".tinyds")
+        with _named_after_earlier_files(folder):
+            self._writer: Any = SummaryWriter(str(folder), purge_step=purge_step, filename_suffix=".tinyds")
         self._path = _event_files(folder)[-1]
 
     def describe(self, config_text: str, settings: Mapping[str, Any]) -> None:
@@ -66,19 +70,15 @@ def _event_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"{_PREFIX}{'[0-9]' * _TIMESTAMP_DIGITS}*.tinyds"))
 
 
-def _backdate_event_files(folder: Path) -> None:
-    """Make the earlier event files sort before the new one.
+def _named_after_earlier_files(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    """The context in which a new event file gets a name that sorts after the folder's others.
 
     Readers take the files in the order of their names, which begin with a timestamp. That goes wrong when a run
-    resumes within a second, or on a machine whose clock is behind.
+    resumes within a second, or on a machine whose clock is behind. The writer takes no name, so its clock is set.
     """
-    limit = int(time.time())
-    for path in reversed(_event_files(folder)):
-        timestamp, _, rest = path.name.removeprefix(_PREFIX).partition(".")
-        if int(timestamp) < limit:
-            return
-        limit -= 1
-        path.rename(folder / f"{_PREFIX}{limit}.{rest}")
+    earlier = [int(path.name.removeprefix(_PREFIX).partition(".")[0]) for path in _event_files(folder)]
+    timestamp = max(time.time(), max(earlier, default=0) + 1)
+    return mock.patch.object(event_file_writer, "time", SimpleNamespace(time=lambda: timestamp))
 
 
 def _wrapped(text: str) -> str:

@@ -8,12 +8,13 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from pydantic import BaseModel, Field
 
 from tinyds.errors import TinydsError, UserError
 from tinyds.heartbeat import heartbeat
-from tinyds.storage.bucket import Bucket, StoredObject
+from tinyds.storage.bucket import Bucket, NotImplementedByStore, StoredObject
 
 LEASE = ".tinyds-lease"
 LEASE_SECONDS = 30.0
@@ -36,6 +37,7 @@ class _Holder(BaseModel):
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
+        self.is_exclusive = True  # false if the store has no conditional writes, so that two jobs could both take it
         self._holder = _Holder(token=uuid.uuid4().hex, host=socket.gethostname(), seconds=LEASE_SECONDS)
         self._renewing = threading.Lock()
         self._renewed_at = 0.0  # by the wall clock, which unlike the monotonic one runs while a machine is suspended
@@ -43,20 +45,23 @@ class Lease:
         self.renewal_seconds = self._holder.seconds / _RENEWALS_IN_A_LEASE
         self.is_lost = False
 
-    def acquire(self, dead_token: str | None, in_use: str, say: Callable[[str], None]) -> bool:
+    def acquire(self, dead_token: str | None, in_use: str, say: Callable[[str], None]) -> None:
         """Take the lease, waiting for a dead job's to run out. If its holder is alive, raise the error `in_use`.
 
-        `dead_token` is that of a job that is known to be dead. Returns whether the lease was still that job's.
+        `dead_token` is that of a job that is known to be dead.
         """
         now = self._probe()
         holder, found = self._read()
-        is_inherited = found is not None and holder.token == dead_token
-        if found and not is_inherited:
+        if found and holder.token != dead_token:
             age = (now.modified - found.modified).total_seconds() - 1 if now else 0  # its times are in whole seconds
             found = self._wait_out(holder, found, holder.seconds - max(0, age), in_use, say)
-        if not self._write(found):
-            raise UserError(in_use)
-        return is_inherited
+        try:
+            if not self._write(found):
+                raise UserError(in_use)
+            self.is_exclusive = self._store_obeys_conditions()
+        except NotImplementedByStore:
+            self.is_exclusive = False
+            self._write(found)
 
     def renew(self) -> None:
         with self._renewing:
@@ -85,6 +90,12 @@ class Lease:
         written = self._bucket.head(_PROBE)
         self._bucket.delete(_PROBE)
         return written
+
+    def _store_obeys_conditions(self) -> bool:
+        """Whether the store refuses to make the lease a second time, and to change a version that it does not have."""
+        content = self._holder.model_dump_json().encode()
+        other_version = StoredObject(0, f'"{"0" * 32}"', version="1", modified=datetime.now(UTC))
+        return not (self._bucket.swap(LEASE, content, None) or self._bucket.swap(LEASE, content, other_version))
 
     @heartbeat.excused("waiting for a lease")
     def _wait_out(
@@ -116,8 +127,11 @@ class Lease:
     def _write(self, expected: StoredObject | None) -> bool:
         started = time.time()
         self._holder.renewals += 1
-        if self._bucket.swap(LEASE, self._holder.model_dump_json().encode(), expected):
-            self._renewed_at = started
-            return True
-        # If the store's answer was lost, the write has been tried again, and has failed because it had succeeded.
-        return self._read()[0].token == self.token
+        content = self._holder.model_dump_json().encode()
+        if not self.is_exclusive:
+            self._bucket.write(LEASE, content)
+        elif not self._bucket.swap(LEASE, content, expected):
+            # If the store's answer was lost, the write has been tried again, and has failed because it had succeeded.
+            return self._read()[0].token == self.token
+        self._renewed_at = started
+        return True

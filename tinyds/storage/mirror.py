@@ -1,14 +1,17 @@
 """Makes a local folder follow the store: drops what is out of date, and fetches what is asked for."""
 
 import contextlib
+import filecmp
 import fnmatch
 import glob
 import os
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +55,31 @@ class Mirror:
             if self.path.is_file():
                 self.path.unlink()
             for name in files_in(self.path):
-                is_current = name in self.objects and stamps.is_copy_of(self.path / name, self.objects[name].etag)
-                if not (is_current or spare(name)):
+                if not (self.has_copy_of(name) or spare(name)):
                     (self.path / name).unlink()
                     stamps.forget(self.path / name)
-            for folder, _, _ in os.walk(self.path, topdown=False):
-                with contextlib.suppress(OSError):  # it is not empty
-                    Path(folder).rmdir()
+            remove_empty_folders(self.path)
+
+    def has_copy_of(self, name: str) -> bool:
+        return name in self.objects and stamps.is_copy_of(self.path / name, self.objects[name].etag)
+
+    def content_of(self, name: str) -> bytes:
+        """The content of a small listed object."""
+        return (self.path / name).read_bytes() if self.has_copy_of(name) else self.bucket.read_listed(name)
+
+    def begins_with_local_file(self, name: str) -> bool:
+        """Whether the object is the local file of that name, or a longer version of it."""
+        path = self.path / name
+        if name not in self.objects or path.stat().st_size > self.objects[name].size:
+            return False
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+            stored = Path(folder, "object")
+            self.bucket.download_listed(name, stored)
+            os.truncate(stored, path.stat().st_size)
+            return filecmp.cmp(stored, path, shallow=False)
+
+    def note_uploaded(self, name: str, size: int, etag: str) -> None:
+        self.objects[name] = StoredObject(size, etag, version=None, modified=datetime.now(UTC))
 
     def fetch(self, names: Iterable[str], on_arrival: Callable[[str], None] = lambda name: None) -> None:
         """Download the listed objects that are not here. Processes that share the cache download each only once."""
@@ -89,11 +110,15 @@ class Mirror:
         if needed >= _ANNOUNCED_BYTES and os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"Fetching {needed / 1e9:,.1f} GB of {self.url} into {cache}.", file=sys.stderr, flush=True)
 
-    def _download(self, name: str) -> bool:
+    def fetch_again(self, name: str) -> bool:
+        """Download an object over its local copy, if the store has it. Returns whether it does."""
+        return name in self.objects and self._download(name, over_a_copy=True)
+
+    def _download(self, name: str, over_a_copy: bool = False) -> bool:
         path = self.path / name
         partial = stamps.side_file(path, ".partial")
         with _locked(path):
-            if path.is_file():  # another process was quicker
+            if path.is_file() and not over_a_copy:  # another process was quicker
                 return False
             try:
                 etag = self.bucket.download(name, partial)
@@ -113,6 +138,18 @@ class Mirror:
 
 def files_in(folder: Path) -> Collection[str]:
     return {str(Path(parent, name).relative_to(folder)) for parent, _, names in os.walk(folder) for name in names}
+
+
+def remove_empty_folders(tree: Path) -> None:
+    for folder, _, _ in os.walk(tree, topdown=False):
+        with contextlib.suppress(OSError):  # it is not empty
+            Path(folder).rmdir()
+
+
+def fetch_again(folder: Path, name: str) -> bool:
+    """Replace a file of a folder in the cache with the store's version. Returns whether there is one."""
+    url = url_of(folder)
+    return bool(url and Mirror(url, folder).listed().fetch_again(name))
 
 
 def fetch_rest(folder: Path) -> None:

@@ -4,17 +4,18 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from tinyds.allow import Guard
 from tinyds.errors import TinydsError, UserError, cause_of
 from tinyds.files import write_text
 from tinyds.heartbeat import heartbeat
 from tinyds.locks import LockHeld, locked
-from tinyds.storage import stamps
 from tinyds.storage.bucket import StoreError
 from tinyds.storage.lease import Lease, LeaseLost
-from tinyds.storage.mirror import SEALS, Mirror
-from tinyds.storage.upload import MirrorRules, Uploader
+from tinyds.storage.mirror import Mirror
+from tinyds.storage.store import OutputKind, Store
+from tinyds.storage.upload import Uploader
 from tinyds.storage.urls import StorageUrl, cache_folder
 
 PATIENCE_SECONDS = 300.0  # for which a job that is done waits for a store that takes nothing
@@ -28,13 +29,13 @@ class StoredOutput:
     """A local folder that is mirrored to a URL, from `opened` until the end of that block."""
 
     def __init__(
-        self, url: StorageUrl, rules: MirrorRules, say: Callable[[str], None], warn: Callable[[str], None]
+        self, url: StorageUrl, kind: OutputKind, say: Callable[[str], None], warn: Callable[[str], None]
     ) -> None:
         self.mirror = Mirror(url, url.output_path)
         self.path = self.mirror.path
-        self.is_inherited = False  # whether the store was last written from this very folder
-        self._rules = rules
+        self._kind = kind
         self._say = say
+        self._warn = warn
         self._outage = _Outage(url, say, warn)
         self._lease = Lease(self.mirror.bucket)
         self._uploading = threading.Lock()
@@ -44,42 +45,48 @@ class StoredOutput:
         self._deleted: TinydsError | None = None
 
     @contextlib.contextmanager
-    def opened(self, in_use: str, on_renewal: Callable[[], None] = lambda: None) -> Iterator[None]:
+    def opened(
+        self, in_use: str, allow: Iterable[str] = (), on_renewal: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
         """Take the lease, and make the folder equal to the store. `in_use` is the error if a live job has it."""
         with contextlib.ExitStack() as stack:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(locked(stamps.side_file(self.path, ".job")))
+                stack.enter_context(locked(self.path.with_name(f".{self.path.name}.tinyds-job")))
             except LockHeld:
                 raise UserError(in_use) from None
             # With that lock in hand, the job that last used this folder is known to be dead.
-            self.is_inherited = self._lease.acquire(self.owner(), in_use, self._say)
+            self._lease.acquire(self.owner(), in_use, self._say)
             threads = [_started("tinyds-lease", lambda: self._keep_lease(on_renewal))]
             stack.callback(self._is_due.set)
             stack.callback(self._is_closed.set)
             try:
-                self._catch_up()
+                self._catch_up(allow)
             except (TinydsError, OSError):
-                self._close(threads, release=not self.is_inherited)
+                self._close(threads)
                 raise
             threads.append(_started("tinyds-upload", self._keep_uploading))
             try:
                 yield
                 self.wait()
             except Exception:  # what was saved before a failure is still worth having
-                is_uploaded = False
                 with contextlib.suppress(TinydsError, OSError):
-                    is_uploaded = self._upload()
-                self._close(threads, release=is_uploaded)
+                    self._upload()
+                self._close(threads)
                 raise
-            self._close(threads, release=True)
+            self._close(threads)
 
     @property
     def has_failed(self) -> bool:
         """Whether nothing more can ever be uploaded. An outage is no such failure."""
         return self._lease.is_lost or self._deleted is not None
 
+    @property
+    def has_uploaded_a_folder(self) -> bool:
+        return self._uploader.folders_uploaded > 0
+
     def owner(self) -> str | None:
-        """The token of the lease under which this folder was last made equal to the store."""
+        """The token of the lease that the last job in this folder had."""
         try:
             text = (self.path / _OWNER).read_text()
         except OSError:
@@ -87,8 +94,17 @@ class StoredOutput:
         token = text.partition(" ")[0]
         return token if text == self._as_owner(token) else None
 
-    def upload_soon(self) -> None:
+    def upload_soon(self, folder: str) -> None:
+        """Say that the job has written `folder`. `wait` then fails unless the store gets it, or a later one."""
+        self._uploader.note_written(folder)
         self._is_due.set()
+
+    @contextlib.contextmanager
+    def store(self) -> Iterator[Store]:
+        """The store, for a change that the job has decided on. No upload runs meanwhile."""
+        with self._uploading:
+            self._require_folder()
+            yield self._store
 
     @heartbeat.excused("waiting for an upload")
     def wait(self) -> None:
@@ -99,8 +115,8 @@ class StoredOutput:
             while not self._upload():
                 if uploaded < 0:
                     self._say(f"Waiting up to {PATIENCE_SECONDS:.0f} s for {self.mirror.url} to take the rest.")
-                if uploaded < self._uploader.files_uploaded:
-                    uploaded, deadline = self._uploader.files_uploaded, time.monotonic() + PATIENCE_SECONDS
+                if uploaded < self._store.files_uploaded:
+                    uploaded, deadline = self._store.files_uploaded, time.monotonic() + PATIENCE_SECONDS
                 if time.monotonic() > deadline:
                     raise TinydsError(
                         f"the upload is not complete: {self._outage.problem}. What is missing is kept in "
@@ -109,45 +125,59 @@ class StoredOutput:
                 time.sleep(RETRY_PAUSE_SECONDS)
         finally:
             self._is_waited_for = False
+        if (folder := self._uploader.newest_if_missing()) is not None:
+            raise TinydsError(
+                f"{self.mirror.url / folder} was deleted or changed in {cache_folder()} before it was uploaded. The "
+                f"same command goes on from what {self.mirror.url} has."
+            )
 
-    def _catch_up(self) -> None:
-        """Let the store win over the folder, bar what a dead job made here under the lease that was just taken over."""
-        mirror, rules = self.mirror, self._rules
-
-        def is_kept(name: str) -> bool:
-            path = self.path / name
-            is_unsent = not any(map(stamps.recorded_etag, [path, *map(path.with_name, SEALS)]))
-            return (self.is_inherited and is_unsent) or not rules.owns(name)
-
-        mirror.listed().drop_stale(is_kept)
-        # A deferred file that is absent must not seem to have been deleted here.
-        for name in filter(rules.defers, mirror.objects):
-            if not (self.path / name).exists():
-                stamps.forget(self.path / name)
-        mirror.fetch(name for name in mirror.objects if rules.owns(name) and not rules.defers(name))
-        self.path.mkdir(parents=True, exist_ok=True)
+    def _catch_up(self, allow: Iterable[str]) -> None:
+        """Upload what an earlier job left here or else set it aside, and fetch what the store has."""
+        mirror, kind = self.mirror, self._kind
+        self.path.mkdir(exist_ok=True)
         write_text(self.path / _OWNER, self._as_owner(self._lease.token))
-        self._uploader = Uploader(mirror, rules, self._lease)
-        self._uploader.clear_unfinished(mirror.markers)
-        if self.is_inherited:
+        self._store = Store(mirror.listed(), kind, self._lease)
+        self._uploader = Uploader(mirror, kind, self._store)
+        if not self._lease.is_exclusive:
+            Guard(allow, self._warn, has_begun=bool(self._store.seals)).refuse(
+                "no-conditional-writes",
+                f"the store of {mirror.url} has no conditional writes, so two jobs could write there at once",
+                "Use a store that has them",
+            )
+        for folder in list(self._store.unfinished):
+            self._store.clear_unfinished(folder)
+        if self._uploader.continues_the_store():
+            self._uploader.prefer_own_logs()
             self.wait()
+        mirror.listed()
+        if aside := self._uploader.give_way_to_the_store():
+            self._warn(f"this machine has files that do not continue {mirror.url} as it is now. They are in {aside}.")
+        self._uploader.remember_the_store()
+        wanted = filter(kind.owned.fullmatch, mirror.objects)
+        mirror.fetch(name for name in wanted if not (kind.deferred and kind.deferred.fullmatch(name)))
+
+    def _require_folder(self) -> None:
+        if self.owner() != self._lease.token:
+            self._deleted = TinydsError(
+                f"this job's folder in {cache_folder()} was deleted, so nothing more is uploaded. The same command "
+                f"goes on from what {self.mirror.url} has."
+            )
+            raise self._deleted
 
     def _upload(self) -> bool:
         """Try once to bring the store up to date, and return whether that worked."""
         with self._uploading:
-            if self.owner() != self._lease.token:
-                self._deleted = TinydsError(
-                    f"this job's folder in {cache_folder()} was deleted, so nothing more is uploaded. The same command "
-                    f"goes on from what {self.mirror.url} has."
-                )
-                raise self._deleted
+            self._require_folder()
+            known_damage = set(self._uploader.damaged)
             try:
+                self._lease.renew()
                 self._uploader.upload()
-            except FileNotFoundError:  # a file was pruned just as its turn came
-                return False
             except (StoreError, OSError) as error:
                 self._outage.failed("upload", error)
                 return False
+            finally:
+                for folder in self._uploader.damaged.keys() - known_damage:
+                    self._warn(f"this machine's copy of {self.mirror.url / folder} is damaged, and is not uploaded.")
             self._outage.succeeded("upload")
             return True
 
@@ -173,15 +203,13 @@ class StoredOutput:
                 else:
                     self._outage.succeeded("lease")
 
-    def _close(self, threads: list[threading.Thread], release: bool) -> None:
-        """A lease that is not released shows the next job on this machine that nobody else has written since."""
+    def _close(self, threads: list[threading.Thread]) -> None:
         self._is_closed.set()
         self._is_due.set()
         for thread in threads:
             thread.join()
-        if release:
-            with contextlib.suppress(TinydsError):  # it runs out by itself
-                self._lease.release()
+        with contextlib.suppress(TinydsError):  # it runs out by itself
+            self._lease.release()
 
     def _as_owner(self, token: str) -> str:
         """The lease's token, with what tells this folder from a copy of it whose original may be alive."""
@@ -197,7 +225,7 @@ class _Outage:
         self._warn = warn
         self._failing: set[str] = set()
         self._next_warning = 0.0
-        self.problem = "the folder keeps changing"
+        self.problem = ""
 
     def failed(self, activity: str, error: StoreError | OSError) -> None:
         self.problem = error.problem if isinstance(error, StoreError) else cause_of(error)

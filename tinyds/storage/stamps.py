@@ -1,5 +1,6 @@
 """Remembers, for each file in the cache, which version of its object it was when it was fetched or uploaded."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -17,15 +18,12 @@ def side_file(path: Path, suffix: str) -> Path:
 
 def record(path: Path, etag: str, status: os.stat_result) -> None:
     """Note that the file, as `status` describes it, is the object with this ETag."""
-    side_file(path, ".json").write_text(json.dumps([_bare(etag), *_identity(status)]))
+    with contextlib.suppress(OSError):  # a file with no stamp is only fetched or compared again
+        side_file(path, ".json").write_text(json.dumps([_bare(etag), *_identity(status)]))
 
 
 def forget(path: Path) -> None:
     side_file(path, ".json").unlink(missing_ok=True)
-
-
-def was_recorded(path: Path) -> bool:
-    return side_file(path, ".json").exists()
 
 
 def recorded_etag(path: Path) -> str | None:

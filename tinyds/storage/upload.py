@@ -1,184 +1,210 @@
-"""Makes the store follow a local folder, in an order that leaves it usable wherever the upload is cut off."""
+"""Finds the work in a job's folder that the store lacks, and uploads it or sets it aside.
+
+Work that has not been uploaded is never deleted. It is uploaded if it continues what the store holds. If the output
+has gone on elsewhere since, it is moved to the cache's `unsent` folder.
+"""
 
 import contextlib
+import hashlib
+import json
 import os
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import BinaryIO
+from collections.abc import Collection, Iterator
+from io import BufferedReader
+from pathlib import Path
 
+from tinyds.files import unused_path, write_text
 from tinyds.storage import stamps
-from tinyds.storage.lease import Lease
-from tinyds.storage.mirror import SEALS, UNFINISHED, Mirror, files_in
+from tinyds.storage.mirror import Mirror, files_in, remove_empty_folders
+from tinyds.storage.store import DamagedInCache, OutputKind, Store
 
-_IN_PROGRESS = re.compile(r"\.(partial|pruned)(/|$)")  # local names of what is half written or half deleted
-
-
-@dataclass(frozen=True)
-class MirrorRules:
-    """What a kind of output folder holds. No other object under its URL is fetched, replaced or deleted."""
-
-    owned: re.Pattern[str]  # the names that are mirrored
-    deferred: re.Pattern[str] | None = None  # those of them that are fetched only when they are needed
-    last: tuple[str, ...] = ()  # files that vouch for the rest, in the order in which they are uploaded
-
-    def owns(self, name: str) -> bool:
-        return bool(self.owned.fullmatch(name))
-
-    def defers(self, name: str) -> bool:
-        return bool(self.deferred and self.deferred.fullmatch(name))
+_LAST_SEEN = ".tinyds-last-seen"  # the digests of the store's seals, and of those on their way there. Never uploaded
 
 
 class Uploader:
-    """Folders are named here with their last slash, and the mirror's own folder is the empty string."""
-
-    def __init__(self, mirror: Mirror, rules: MirrorRules, lease: Lease) -> None:
+    def __init__(self, mirror: Mirror, kind: OutputKind, store: Store) -> None:
+        self._mirror = mirror
         self._path = mirror.path
-        self._bucket = mirror.bucket
-        self._rules = rules
-        self._lease = lease
-        self._stored = set(filter(rules.owns, mirror.objects))  # all that may be in the store
-        self._unfinished: set[str] = set()  # the folders that have a marker there
-        self._sent: dict[str, tuple[str, os.stat_result]] = {}  # the files of those that have arrived
-        self.files_uploaded = 0
+        self._kind = kind
+        self._store = store
+        self._sending: set[str] = set()
+        self._newest: tuple[str, bytes] | None = None  # the folder that the job wrote last, and its seal
+        self._rewritten: set[str] = set()  # folders that may differ from the store's, though they have the same seal
+        self.folders_uploaded = 0
+        self.damaged: dict[str, bytes] = {}  # the seals of the folders that cannot be uploaded
 
-    def clear_unfinished(self, markers: Iterable[str]) -> None:
-        """Delete what a dead job left of an upload or a deletion. Each marker lists the files in question."""
-        for marker in markers:
-            folder = marker.removesuffix(UNFINISHED)
-            if not any(self._rules.owns(folder + seal) for seal in SEALS):  # it is another run's, further down
-                continue
-            if not self._stored.intersection(_seals_of(folder)):
-                content, _ = self._bucket.read(marker) or (b"", None)
-                listed = set(content.decode(errors="replace").splitlines())
-                for name in Mirror(self._bucket.url / folder).bucket.listing():
-                    if name in listed and self._rules.owns(folder + name):
-                        self._delete(folder + name)
-            self._delete(marker)
+    def note_written(self, folder: str) -> None:
+        """Take note of a folder that the job has just written, and that the store must get."""
+        self._newest = folder, self._seal_of(folder)
+        names = self._under(folder, self._scan())
+        if self._kind.may_replace(folder) and not all(stamps.recorded_etag(self._path / name) for name in names):
+            self._rewritten.add(folder)
+
+    def newest_if_missing(self) -> str | None:
+        """The folder that the job wrote last, if the store does not have it."""
+        if self._newest is None:
+            return None
+        folder, seal = self._newest
+        is_stored = self._store.seals.get(folder) == seal and folder not in self.damaged
+        return None if is_stored else folder
 
     def upload(self) -> None:
-        """Bring the store up to date. The folder may change meanwhile, and the next call then catches up."""
-        self._lease.renew()
-        # These are looked at first, so that whatever they vouch for is found below.
-        outdated = [name for name in reversed(self._rules.last) if not self._is_uploaded(name)]
-        vouching = [name for name in outdated if (self._path / name).exists()]
+        """Upload what the store lacks. The folder may change meanwhile, and the next call then catches up."""
+        results = [name for name in self._kind.results if self._has_changed(name)]  # first, as they are written last
         local = self._scan()
-        sealed = _sealed_folders(local)
-        replaced = _sealed_folders(self._stored)
-        changed = [folder for folder in sealed if not all(map(self._is_uploaded, local & _seals_of(folder)))]
-        # The newest checkpoint matters most. A folder that was renamed must arrive before its old name is reused.
-        changed.sort(key=lambda folder: (folder not in replaced, folder.count("/"), folder), reverse=True)
+        unsent = self._unsent_folders(local)
+        for folder in self._store.unfinished - set(unsent):
+            self._store.clear_unfinished(folder)
+        for folder in unsent:
+            seal = self._seal_of(folder)
+            try:
+                with self._opened(folder, local) as files:
+                    self._upload_logs(local)  # a checkpoint must never be ahead of the logs
+                    self._upload_folder(folder, files, seal)
+            except DamagedInCache:
+                if self._seal_of(folder):  # or else it has been pruned
+                    self.damaged[folder] = seal
+        self._upload_logs(local)
+        final = self._kind.results_are_of
+        if self._store.seals.get(final) == self._seal_of(final):
+            for name in results:
+                self._upload_file(name)
+        self._kind.prune(self._store)
+        self.remember_the_store()
 
-        for folder in changed:
-            with contextlib.ExitStack() as stack:
-                try:  # open files can be read to their end, even if they are pruned meanwhile
-                    files = {name: stack.enter_context(self._open(name)) for name in _under(folder, local)}
-                except FileNotFoundError:
-                    if folder == changed[0]:  # with nothing newer in the store, nothing may be deleted there
-                        raise
-                    continue
-                self._upload_loose_files(local, sealed)  # a checkpoint must never be ahead of the logs
-                if folder in replaced:
-                    self._delete_all(outdated)
-                self._upload_folder(folder, files)
-        if not changed:
-            self._upload_loose_files(local, sealed)
-        if sealed:  # so that an accident on this disk cannot empty the store
-            for folder in sorted((replaced | self._unfinished) - sealed):
-                self._delete_folder(folder)
-        self._delete_all(name for name in outdated if name not in vouching)
-        for name in reversed(vouching):
-            self._upload_or_delete(name)
+    def continues_the_store(self) -> bool:
+        """Whether the store holds nothing that this folder has not seen, and has not been emptied since."""
+        try:
+            stored, sending = json.loads((self._path / _LAST_SEEN).read_bytes())
+        except (OSError, ValueError):
+            stored, sending = [], []
+        if stored and not self._store.seals:
+            return False
+        seen = {*stored, *sending, *(_digest(self._seal_of(folder)) for folder in self._store.seals)}
+        return seen.issuperset(map(_digest, self._store.seals.values()))
+
+    def prefer_own_logs(self) -> None:
+        """If there are folders to upload, have this job's logs go with them. Another job may have cut the store's."""
+        local = self._scan()
+        if self._unsent_folders(local):
+            for name in filter(self._is_log, local):
+                stamps.forget(self._path / name)
+
+    def remember_the_store(self) -> None:
+        stored = sorted(map(_digest, self._store.seals.values()))
+        with contextlib.suppress(OSError):  # a full disk must not hold up an upload
+            write_text(self._path / _LAST_SEEN, json.dumps([stored, sorted(self._sending)]))
+
+    def give_way_to_the_store(self) -> Path | None:
+        """Leave only copies of stored objects in the folder. Returns where any other work was moved to."""
+        mirror = self._mirror
+        outdated = [name for name in self._scan() if not mirror.has_copy_of(name)]
+        unsent = [name for name in outdated if not self._has_been_stored(name)]
+        aside = unused_path(mirror.url.unsent_path)
+        for name in unsent:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._path / name).rename(aside / name)
+        for name in outdated:
+            (self._path / name).unlink(missing_ok=True)
+        remove_empty_folders(self._path)
+        self.damaged.clear()
+        return aside if unsent else None
+
+    def _has_been_stored(self, name: str) -> bool:
+        """Whether the store has, or once had, all that a file holds."""
+        folder = self._kind.folder_of(name)
+        if folder is not None and self._seal_of(folder):  # which counts only as a whole
+            if self._seal_of(folder) == self._store.seals.get(folder):
+                return name in self._mirror.objects
+            name = folder + self._kind.seal
+        return bool(stamps.recorded_etag(self._path / name)) or self._mirror.begins_with_local_file(name)
+
+    def _unsent_folders(self, local: Collection[str]) -> list[str]:
+        """With the newest checkpoint first, because that matters most."""
+        unsent = []
+        for folder in {self._kind.folder_of(name) for name in local}:
+            if folder is None or (seal := self._seal_of(folder)) in (b"", self.damaged.get(folder)):
+                continue
+            is_new = seal != self._store.seals.get(folder) and self._has_changed(folder + self._kind.seal)
+            if is_new or folder in self._rewritten:
+                unsent.append(folder)
+        return sorted(unsent, key=lambda folder: (folder.count("/"), folder), reverse=True)
+
+    def _upload_folder(self, folder: str, files: dict[str, BufferedReader], seal: bytes) -> None:
+        try:
+            checksums = self._kind.checksums(seal)
+        except ValueError:
+            raise DamagedInCache(folder) from None
+        if not checksums.keys() <= files.keys():
+            raise DamagedInCache(folder)
+        if self._store.holds(folder):
+            is_whole = all(
+                hashlib.file_digest(files[name], "sha256").hexdigest() == checksums[name] for name in checksums
+            )
+            if not (is_whole and self._kind.may_replace(folder)):
+                raise DamagedInCache(folder)
+            self._kind.make_way(self._store, folder)
+        self._sending.add(_digest(seal))
+        self.remember_the_store()
+        statuses = {name: os.fstat(file.fileno()) for name, file in files.items()}
+        for name, etag in self._store.put_folder(folder, files, seal).items():
+            stamps.record(self._path / folder / name, etag, statuses[name])
+        self._sending.remove(_digest(seal))
+        self._rewritten.discard(folder)
+        self.folders_uploaded += 1
+
+    @contextlib.contextmanager
+    def _opened(self, folder: str, local: Collection[str]) -> Iterator[dict[str, BufferedReader]]:
+        """A folder's files, by name inside it. Open files can be read to their end, even if they are pruned."""
+        with contextlib.ExitStack() as stack:
+            try:
+                files = {
+                    name: stack.enter_context((self._path / name).open("rb")) for name in self._under(folder, local)
+                }
+            except FileNotFoundError:
+                raise DamagedInCache(folder) from None
+            yield {name.removeprefix(folder): file for name, file in files.items()}
+
+    def _upload_logs(self, local: Collection[str]) -> None:
+        for name in sorted(filter(self._is_log, local)):
+            if self._has_changed(name):
+                self._upload_file(name)
+
+    def _upload_file(self, name: str) -> None:
+        path = self._path / name
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            stored = self._mirror.objects.get(name) if name in self._store.names else None
+            if stored and self._mirror.begins_with_local_file(name):  # it was only touched, or cut short
+                if status.st_size == stored.size:
+                    stamps.record(path, stored.etag, status)
+                return
+            etag = self._store.put(name, file, status.st_size)
+            self._mirror.note_uploaded(name, status.st_size, etag)
+            stamps.record(path, etag, status)
 
     def _scan(self) -> set[str]:
         """The names of the local files, from a moment at which nothing was being renamed."""
         before = None
         while before != (names := files_in(self._path)):
             before = names
-        return {name for name in names if self._rules.owns(name) and not _IN_PROGRESS.search(name)}
+        return set(filter(self._kind.owned.fullmatch, names))
 
-    def _upload_loose_files(self, local: set[str], sealed: set[str]) -> None:
-        in_folders = tuple(sealed | _sealed_folders(self._stored) | self._unfinished)
-        for name in [*sorted(local), *sorted(self._stored - local)]:
-            if not (name.startswith(in_folders) or name in self._rules.last or self._is_uploaded(name)):
-                self._upload_or_delete(name)
-
-    def _upload_or_delete(self, name: str) -> None:
+    def _seal_of(self, folder: str) -> bytes:
         try:
-            file = self._open(name)
+            return (self._path / folder / self._kind.seal).read_bytes()
         except FileNotFoundError:
-            if stamps.was_recorded(self._path / name):  # or else it was never fetched
-                self._delete_all([name])
-            return
-        with file:
-            stamps.record(self._path / name, *self._send(name, file))
+            return b""
 
-    def _upload_folder(self, folder: str, files: dict[str, BinaryIO]) -> None:
-        gone = [name for name in _under(folder, self._stored) if name not in files]
-        self._begin(folder, [*gone, *(name for name in files if not self._is_uploaded(name))])
-        self._delete_all(gone)
-        for name in sorted(files, key=lambda name: (name in _seals_of(folder), name)):
-            has_arrived = name in self._sent and _is_same_file(self._sent[name][1], os.fstat(files[name].fileno()))
-            if not (has_arrived or self._is_uploaded(name)):
-                self._sent[name] = self._send(name, files[name])
-        self._end(folder)
-        for name in files.keys() & self._sent.keys():
-            stamps.record(self._path / name, *self._sent.pop(name))
+    def _has_changed(self, name: str) -> bool:
+        """Whether a file is here, and is not known to be as it was fetched or uploaded."""
+        return (self._path / name).exists() and stamps.recorded_etag(self._path / name) is None
 
-    def _delete_folder(self, folder: str) -> None:
-        self._begin(folder, _under(folder, self._stored))
-        self._delete_all(_under(folder, self._stored))
-        self._end(folder)
+    def _is_log(self, name: str) -> bool:
+        return bool(self._kind.logs and self._kind.logs.fullmatch(name))
 
-    def _begin(self, folder: str, names: Iterable[str]) -> None:
-        """Mark a folder as unfinished, with the names that are about to change, and break its seal."""
-        self._lease.confirm()
-        self._unfinished.add(folder)
-        self._bucket.write(folder + UNFINISHED, "".join(f"{name.removeprefix(folder)}\n" for name in names).encode())
-        self._delete_all(_seals_of(folder))
-
-    def _end(self, folder: str) -> None:
-        self._delete(folder + UNFINISHED)
-        self._unfinished.remove(folder)
-
-    def _send(self, name: str, file: BinaryIO) -> tuple[str, os.stat_result]:
-        status = os.fstat(file.fileno())
-        self._stored.add(name)  # even a request that fails may have arrived
-        etag = self._bucket.upload(name, file, status.st_size, self._lease.confirm)
-        self.files_uploaded += 1
-        return etag, status
-
-    def _delete_all(self, names: Iterable[str]) -> None:
-        for name in [name for name in names if name in self._stored]:
-            self._sent.pop(name, None)
-            self._delete(name)
-            self._stored.remove(name)
-            stamps.forget(self._path / name)
-
-    def _delete(self, name: str) -> None:
-        self._lease.confirm()
-        self._bucket.delete(name)
-
-    def _open(self, name: str) -> BinaryIO:
-        return (self._path / name).open("rb")
-
-    def _is_uploaded(self, name: str) -> bool:
-        return name in self._stored and stamps.recorded_etag(self._path / name) is not None
+    def _under(self, folder: str, names: Collection[str]) -> list[str]:
+        return [name for name in names if name.startswith(folder)]
 
 
-def _seals_of(folder: str) -> set[str]:
-    return {folder + seal for seal in SEALS}
-
-
-def _sealed_folders(names: Iterable[str]) -> set[str]:
-    """The outermost folders that have a seal."""
-    folders = {name.removesuffix(seal) for name in names for seal in SEALS if f"/{name}".endswith(f"/{seal}")}
-    return {folder for folder in folders if not folder.startswith(tuple(folders - {folder}))}
-
-
-def _under(folder: str, names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if name.startswith(folder))
-
-
-def _is_same_file(one: os.stat_result, other: os.stat_result) -> bool:
-    return (one.st_ino, one.st_mtime_ns) == (other.st_ino, other.st_mtime_ns)
+def _digest(seal: bytes) -> str:
+    return hashlib.sha256(seal).hexdigest()

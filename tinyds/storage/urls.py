@@ -2,6 +2,7 @@
 
 CACHE/copies/s3/BUCKET/KEY      what was fetched to be read. It never holds anything that the store did not
 CACHE/outputs/s3/BUCKET/KEY     what a job writes, and uploads. Only the job with the lease touches it
+CACHE/unsent/s3/BUCKET/KEY      work that could not be uploaded, because the output had gone on elsewhere
 """
 
 import hashlib
@@ -79,8 +80,14 @@ class StorageUrl:
     def output_path(self) -> Path:
         return self._path_in(outputs_folder())
 
+    @property
+    def unsent_path(self) -> Path:
+        return self._path_in(cache_folder() / "unsent")
+
     def _path_in(self, tree: Path) -> Path:
         endpoint = [os.environ.get(name) for name in _ENDPOINT_VARIABLES[self.scheme]]
+        if self.scheme == "s3" and "AWS_PROFILE" in os.environ and "AWS_ACCESS_KEY_ID" not in os.environ:
+            endpoint.append(os.environ["AWS_PROFILE"])  # which may name an endpoint
         suffix = f"-{hashlib.sha256(repr(endpoint).encode()).hexdigest()[:8]}" if any(endpoint) else ""
         return tree / f"{self.scheme}{suffix}" / self.bucket / self.key
 

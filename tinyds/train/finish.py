@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from tinyds.checkpoint.retention import Retention
 from tinyds.checkpoint.run_folder import RunFolder
+from tinyds.checkpoint.run_storage import RunStorage
 from tinyds.distributed import World
 from tinyds.evaluate.loss import batch_loss
 from tinyds.files import write_json
@@ -10,7 +12,7 @@ from tinyds.report.metrics import last_metrics
 from tinyds.train.loop import Loop
 
 
-def finish(loop: Loop, folder: RunFolder, world: World) -> None:
+def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> None:
     plan, progress = loop.plan, loop.meter.progress
     validation = loop.evaluator.final_validation()
     samples = loop.evaluator.samples()
@@ -30,8 +32,10 @@ def finish(loop: Loop, folder: RunFolder, world: World) -> None:
     }
 
     def write() -> None:
-        folder.checkpoints.prune(progress, plan.saving.save_total_limit, finished=True)
+        retention = Retention(progress, plan.saving.save_total_limit, finished=True)
+        folder.checkpoints.prune(retention)
         folder.replace_final(progress.step, loop.checkpoints.metadata_files)
+        storage.keep(folder.final, retention)
         for kind, values in results.items():
             if values:
                 write_json(folder.results_file(kind), values)

@@ -1,13 +1,13 @@
 """Where a run goes on from, and whether it is still the same run."""
 
 import shlex
-from collections.abc import Callable
 
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.directory import first_damage
 from tinyds.checkpoint.divergence import LossWatch
 from tinyds.checkpoint.locate import branch_point
 from tinyds.checkpoint.run_folder import RunFolder
+from tinyds.checkpoint.run_storage import RunStorage
 from tinyds.checkpoint.state import Progress, TrainerState, changes
 from tinyds.config.layer import shown
 from tinyds.distributed import World
@@ -16,6 +16,7 @@ from tinyds.errors import TinydsError, UserError
 from tinyds.optim.scaler import LossScale
 from tinyds.plan import branch, recipe
 from tinyds.plan.plan import DERIVED, Plan
+from tinyds.report import console
 from tinyds.storage.urls import with_urls
 
 # These decide which samples a step gets, or what the optimizer's state means, so a resume may not change them.
@@ -28,10 +29,10 @@ _DIFFERENCES_SHOWN = 6
 
 
 def starting_checkpoint(
-    folder: RunFolder, branch_from: str | None, world: World, warn: Callable[[str], None]
+    folder: RunFolder, storage: RunStorage, branch_from: str | None, world: World
 ) -> Checkpoint | None:
     """The run's own newest intact checkpoint, or else the one that it branches from."""
-    own = folder.checkpoints.newest_intact(world, warn)
+    own = folder.checkpoints.newest_intact(world, storage.set_aside, console.warn)
     if not branch_from:
         return own
     if own:

@@ -33,7 +33,7 @@ def run_session(
     if shortage := too_little_data(plan):
         raise UserError(shortage)
     with storage.claimed(folder, world), contextlib.ExitStack() as cleanup:
-        checkpoint = resume.starting_checkpoint(folder, plan.saving.resume_from_checkpoint, world, console.warn)
+        checkpoint = resume.starting_checkpoint(folder, storage, plan.saving.resume_from_checkpoint, world)
         state = checkpoint.state() if checkpoint else None
         if state and (refusal := resume.refusal(plan, state)):
             raise UserError(refusal)
@@ -97,7 +97,7 @@ def _train(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
         heartbeat.wind_down()
     finished = progress.step >= plan.steps
     if finished:
-        finish(loop, folder, world)
+        finish(loop, folder, storage, world)
     if not world.on_leader(folder.config.exists):  # the folder was deleted, and a save has made it again
         world.on_leader(lambda: setup.record_settings(plan, folder))
     world.on_leader(lambda: write_text(folder.ending, "finished" if finished else stop.name.lower()))
