@@ -103,7 +103,6 @@ class Model:
                 return int(trouble[:3]) if trouble == "503s" or (method == "GET" and key) else None
             return None
 
-        self.store.spoil = spoil
         job = start(
             self.data,
             f"{self.store.url}/run",
@@ -112,7 +111,9 @@ class Model:
             stop_at_step=pause,
             seed=7 if trouble == "refused" and self.newest else 42,
             **{"save_steps": 1, "keep_steps": KEEP_STEPS, "save_total_limit": 1, "eval_steps": 0},
-        ).wait()
+        )
+        self.store.spoil = spoil
+        job.wait()
         self.store.spoil = lambda method, key: None
         print(f"--- {machine}, {trouble} at {onset}: {job.statuses}\n{job.output}")
         assert trouble != "none" or job.statuses == [0]

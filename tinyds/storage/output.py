@@ -95,7 +95,7 @@ class StoredOutput:
         return token if text == self._as_owner(token) else None
 
     def upload_soon(self, folder: str) -> None:
-        """Say that the job has written `folder`. `wait` then fails unless the store gets it, or a later one."""
+        """Say that the job has written `folder`. `wait` fails unless the store gets it, or a later one beside it."""
         self._uploader.note_written(folder)
         self._is_due.set()
 

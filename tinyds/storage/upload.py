@@ -27,25 +27,24 @@ class Uploader:
         self._kind = kind
         self._store = store
         self._sending: set[str] = set()
-        self._newest: tuple[str, bytes] | None = None  # the folder that the job wrote last, and its seal
+        self._newest: dict[Path, tuple[str, bytes]] = {}  # by parent, the folder that was written last, and its seal
         self._rewritten: set[str] = set()  # folders that may differ from the store's, though they have the same seal
         self.folders_uploaded = 0
         self.damaged: dict[str, bytes] = {}  # the seals of the folders that cannot be uploaded
 
     def note_written(self, folder: str) -> None:
         """Take note of a folder that the job has just written, and that the store must get."""
-        self._newest = folder, self._seal_of(folder)
+        self._newest[Path(folder).parent] = folder, self._seal_of(folder)
         names = self._under(folder, self._scan())
         if self._kind.may_replace(folder) and not all(stamps.recorded_etag(self._path / name) for name in names):
             self._rewritten.add(folder)
 
     def newest_if_missing(self) -> str | None:
-        """The folder that the job wrote last, if the store does not have it."""
-        if self._newest is None:
-            return None
-        folder, seal = self._newest
-        is_stored = self._store.seals.get(folder) == seal and folder not in self.damaged
-        return None if is_stored else folder
+        """The job's last checkpoint, its final model or its packed data, if the store does not have that."""
+        for folder, seal in self._newest.values():
+            if self._store.seals.get(folder) != seal or folder in self.damaged:
+                return folder
+        return None
 
     def upload(self) -> None:
         """Upload what the store lacks. The folder may change meanwhile, and the next call then catches up."""
