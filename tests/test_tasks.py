@@ -85,6 +85,15 @@ def test_figures_are_those_of_one_forward_pass_an_answer(
     assert (batches[-1].positions_BT is not None) == shares
 
 
+def test_an_item_with_no_context_starts_from_a_bos_that_the_tokenizer_does_not_add(data, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer")
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    (tmp_path / "pair.jsonl").write_text(json.dumps({"sentence_good": "the cat", "sentence_bad": "cat the"}))
+    encoded = encode_task(*read_tasks([str(tmp_path / "pair.jsonl")]), tokenizer, None, len(tokenizer))
+    assert tokenizer.bos_token_id not in tokenizer.encode("a")
+    assert {passage.ids[0] for passage in encoded.passages} == {tokenizer.bos_token_id}
+
+
 def test_a_context_is_run_once_for_all_its_choices(stock_model, tokenizer, tmp_path, batches):
     query, choices = "the old fox found two boats. " * 12 + "my aunt", ["hid", "lost", "wanted", "painted"]
     tinyds.evaluate(
@@ -172,6 +181,8 @@ def test_eval_scores_packed_data_beside_tasks_only_if_asked(undisturbed, tmp_pat
         (CHOICE | {"choices": ["a", None]}, "choice 1 must be a string"),
         (CHOICE | {"choices": ["a", ""]}, "empty"),
         (CHOICE | {"query": "\ud800"}, "surrogate"),
+        pytest.param(CHOICE | {"notes": "a" * 10**6}, "1 MB", id="a long line"),
+        (CHOICE | {"query": "a" * 2000, "choices": ["b"] * 1000}, "1 MB"),
     ],
 )
 def test_a_broken_task_file_is_named_with_its_line_before_training(line, complaint, data, tmp_path, cli):

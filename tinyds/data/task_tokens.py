@@ -31,7 +31,8 @@ def encode_task(task: Task, tokenizer: Tokenizer, context: int | None, vocabular
         return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     bos = prompt_ids(tokenizer, "a")[: -len(encode(["a"])[0])]
-    document_start = prompt_ids(tokenizer, "")
+    # With no context, lm-eval starts from the BOS even if the tokenizer would not add it.
+    document_start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
     # White space at a context's end goes with the answer, since tokenizers join a space to the word after it.
     contexts = encode([item.context.rstrip() for item in task.items])
     wholes = iter(encode([f"{item.context} {answer}" for item in task.items for answer in item.answers]))
@@ -65,10 +66,10 @@ def encode_task(task: Task, tokenizer: Tokenizer, context: int | None, vocabular
 
 def _fitted(ids: tuple[int, ...], scored: int, answer: int, context: int) -> list[Passage]:
     """Passages of at most `context` inputs that score each of the answer's tokens once, after as much text as fits."""
-    passages = []
+    passages, end = [], len(ids)
     while scored:
         part = scored if scored <= context else max(1, context // 2)
-        passages.append(Passage(ids[-context - 1 :], part, answer))
-        ids = ids[:-part]
+        passages.append(Passage(ids[max(0, end - context - 1) : end], part, answer))
+        end -= part
         scored -= part
     return passages

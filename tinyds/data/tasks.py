@@ -11,6 +11,8 @@ from tinyds.config.values import local_path
 from tinyds.data.hub_tasks import HUB_TASKS, hub_rows
 from tinyds.errors import UserError, did_you_mean, first_line
 
+LARGEST_ITEM = 1_000_000
+
 
 class TaskForm(enum.Enum):
     """The forms of task, each with the fields of its items."""
@@ -64,6 +66,8 @@ def _read_task(source: str) -> Task:
     items = []
     for place, row in rows:
         items.append(_item(form, place, row))
+        if sum(len(items[-1].context) + len(answer) for answer in items[-1].answers) > LARGEST_ITEM:
+            raise _too_large(place)
         if not is_from_hub and not all(items[-1].answers):  # a published task is scored as it stands
             raise UserError(f"{place}: an answer is empty. Fill it in, or remove the item.")
     return Task(path.stem, form, tuple(items))
@@ -72,8 +76,10 @@ def _read_task(source: str) -> Task:
 def _file_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file, with its place there."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(iter(lambda: file.readline(LARGEST_ITEM + 1), b""), 1):
             place = f"{path}, line {number:,}"
+            if len(line) > LARGEST_ITEM:
+                raise _too_large(place)
             try:
                 text = line.decode("utf-8-sig")
                 if not text.strip():
@@ -87,6 +93,13 @@ def _file_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             if not isinstance(row, dict):
                 raise UserError(f"{place}: not a JSON object. Write one object on each line.")
             yield place, row
+
+
+def _too_large(place: str) -> UserError:
+    return UserError(
+        f"{place}: an item may have 1 MB of text, with its context counted once for each answer. Shorten it, and write "
+        "one item on each line."
+    )
 
 
 def _form_of(place: str, row: dict[str, Any]) -> TaskForm:
