@@ -125,3 +125,10 @@ def test_inspect_averages_over_seeds_and_never_over_other_runs(data, undisturbed
     losses = [curve(run, "eval/loss")[-1] for run in (undisturbed, other)]
     assert f"{sum(losses) / 2:.4f} ± {abs(losses[0] - losses[1]) / 2**0.5:.4f}" in cli("inspect", undisturbed, other)[1]
     assert "±" not in cli("inspect", undisturbed, finished)[1]
+
+
+def test_a_name_that_looks_like_a_formula_stays_text_in_the_csv(undisturbed, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(undisturbed, "=1+1")
+    assert cli("inspect", "=1+1", "--csv", "runs.csv")[0] == 0
+    assert (tmp_path / "runs.csv").read_text().splitlines()[1].startswith("'=1+1,")

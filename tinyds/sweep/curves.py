@@ -1,5 +1,7 @@
 """Loss against tokens, read from runs' metrics and averaged over seeds."""
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,15 +36,16 @@ def curves_of(groups: Sequence[SeedGroup]) -> tuple[str, list[Curve | None]]:
 
 def _losses(run: Path) -> dict[str, np.ndarray]:
     """Each metric's tokens and losses, as the two rows of an array."""
-    rows = list(read_metrics(RunFolder(run).metrics))
-    counts = {0: 0} | {row["step"]: row["train/tokens_seen"] for row in rows if "train/tokens_seen" in row}
-    losses = {}
-    for metric, tag in (("eval_loss", "eval/loss"), ("train_loss", "train/loss")):
-        logged = [row for row in rows if row.get(tag) is not None]
-        # An evaluation may fall between two steps that log their tokens.
-        tokens = np.interp([row["step"] for row in logged], list(counts), list(counts.values()))
-        losses[metric] = np.array([tokens, [row[tag] for row in logged]])
-    return losses
+    tags = {"tokens": "train/tokens_seen", "eval_loss": "eval/loss", "train_loss": "train/loss"}
+    columns = {name: (array("d"), array("d")) for name in tags}  # steps and values. Whole rows would take 3 kB each
+    for row in itertools.chain([{"step": 0, tags["tokens"]: 0}], read_metrics(RunFolder(run).metrics)):
+        for name, (steps, values) in columns.items():
+            if row.get(tags[name]) is not None:
+                steps.append(row["step"])
+                values.append(row[tags[name]])
+    counts = columns.pop("tokens")
+    # An evaluation may fall between two steps that log their tokens.
+    return {metric: np.array([np.interp(steps, *counts), losses]) for metric, (steps, losses) in columns.items()}
 
 
 def _averaged(runs: list[np.ndarray]) -> Curve | None:

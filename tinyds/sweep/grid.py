@@ -1,6 +1,7 @@
 """A sweep's grid: the values to try for each setting, and how its points are named."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from tinyds.errors import UserError
 Point = dict[str, Any]  # one value for each swept key
 SEED = "training.seed"
 FILE_KEYS = ("config", "ds_config")  # these sweep over train's flags of the same names
+MOST_TRIALS = 1000
 _LONGEST_FOLDER_NAME = 120
 
 
@@ -56,10 +58,12 @@ def points_of(grid: Mapping[str, Iterable[Any]]) -> list[Point]:
     columns = []
     for key, values in grid.items():
         is_a_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-        column = [_plain(value) for value in values] if is_a_list else []
+        column = [_plain(value) for value in itertools.islice(values, 10**6)] if is_a_list else []
         if not column:
             raise UserError(f"--grid needs a list of values for {key}, not {values!r}.")
         columns.append(column)
+    if (count := math.prod(map(len, columns))) > MOST_TRIALS:
+        raise UserError(f"--grid has {count:,} points, and a sweep takes {MOST_TRIALS:,} at most. Give fewer values.")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*columns)]
 
 

@@ -156,8 +156,14 @@ def write_csv(path: Path, rows: Sequence[RunRow]) -> None:
     records = [row.as_dict() for row in ranked_rows(rows)]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(records[0])
+    writer.writerow(map(_cell, records[0]))
     for record in records:
-        writer.writerow("" if value is None else shown(value) for value in record.values())
+        writer.writerow(map(_cell, record.values()))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text.getvalue(), encoding="utf-8")
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets the apostrophe that marks it as text."""
+    text = "" if value is None else shown(value)
+    return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
