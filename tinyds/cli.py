@@ -6,15 +6,17 @@ Commands import their libraries only when they run, so that help is instant.
 import argparse
 import importlib
 import os
+import select
 import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from tinyds.config.layer import KEYS
 from tinyds.errors import TinydsError, UserError, did_you_mean, explained, system_error_behind
 from tinyds.launcher import Launch, failure
+from tinyds.report.unblocked import discard_output
 
 COMMANDS = {
     "prep": "pack text into token blocks",
@@ -45,6 +47,7 @@ class _Parser(argparse.ArgumentParser):
         flags = [flag for action in self._actions for flag in action.option_strings if action.dest != "help"]
         if not word.startswith("-"):
             with_values = [flag for action in self._actions for flag in action.option_strings if action.nargs != 0]
+            with_values.sort(key=lambda flag: flag == "--allow")
             return f" A value needs its flag, such as {with_values[0]}."
         name = word.lstrip("-").partition("=")[0].replace("-", "_")
         keys = [key for key in KEYS if f".{key}".endswith(f".{name}")]
@@ -62,16 +65,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     threading.excepthook = _report_thread_error
     try:
         _run(words)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return _fail("interrupted", 1)
     except TinydsError as error:
         return _fail(f"error: {error.command_line_message}", error.exit_status)
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _has_no_reader(sys.stdout):  # such as `head`, which has read enough
+            discard_output(sys.stdout)
+            return 0
         if system_error := system_error_behind(error):
             known = explained(system_error)
             return _fail(f"error: {known}", known.exit_status)
         return _fail(_unexpected(error), 1)
     return 0
+
+
+def _has_no_reader(output: TextIO) -> bool:
+    poller = select.poll()
+    poller.register(output, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))
 
 
 def _run(words: list[str]) -> None:

@@ -1,6 +1,5 @@
 """The terminal. Whatever is printed here stays text: nothing in it is read as markup or as a control code."""
 
-import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tinyds.report.unblocked import discard_output
 from tinyds.storage.urls import with_urls
 
 
@@ -16,7 +16,7 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Go on in silence when the output pipe closes. rich would exit, and lose the run."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
 
 
 console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

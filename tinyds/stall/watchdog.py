@@ -270,7 +270,7 @@ def _in_time(write: Callable[[], None]) -> None:
 
 def main() -> None:
     # Launchers and Slurm send these to all of a job's processes. The rank then saves, and may yet hang as it does.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTTOU):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
     orders = WatchOrders(*json.loads(sys.argv[1]))
     links = {rank: _Link(descriptor) for rank, descriptor in orders.to_watchdogs}

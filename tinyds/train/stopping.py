@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -21,7 +22,7 @@ if TYPE_CHECKING:  # these import torch, and signals must be caught before that 
     from tinyds.distributed import World
     from tinyds.plan.plan import Stopping
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopReason(IntEnum):
@@ -59,7 +60,7 @@ class Interruptions:
         self._received: set[int] = set()
 
     def reason(self, max_minutes: float | None) -> StopReason:
-        if self._launchers.any_died():
+        if self._launchers.any_died() and signal.SIGINT not in self._received:  # Ctrl-C ends deepspeed's too
             return StopReason.LAUNCHER
         if self._received:
             return StopReason.SIGNAL
@@ -71,7 +72,9 @@ class Interruptions:
     def catching_signals(self) -> Iterator[None]:
         previous = {}
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+            is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [number for number in _SIGNALS if not (is_under_nohup and number == signal.SIGHUP)]
+            previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
         finally:
@@ -84,8 +87,14 @@ class Interruptions:
         if signal.SIGINT in self._received and number in second_press:
             raise KeyboardInterrupt
         if number == signal.SIGINT and Launch.from_environment().rank == 0 and sys.stderr.isatty():
-            os.write(2, b"\r\x1b[KSaving after this step. Press Ctrl-C again to quit at once.\n")
+            _say_if_it_can_be(b"\r\x1b[KSaving after this step. Press Ctrl-C again to quit at once.\n")
         self._received.add(number)
+
+
+def _say_if_it_can_be(message: bytes) -> None:
+    """Write from a signal's handler, unless the terminal is blocked."""
+    if select.select([], [2], [], 0)[1]:
+        os.write(2, message)
 
 
 class StopVote:

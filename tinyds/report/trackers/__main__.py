@@ -26,7 +26,7 @@ _CLIENTS = {
 
 def main(tracker: str) -> None:
     # A scheduler signals every process of a job, and the trainer still has a step to log after that.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)
     to_trainer = os.dup(1)
     os.dup2(2, 1)  # what the libraries print is not for the trainer to read
