@@ -1,12 +1,70 @@
 """What the launcher (torchrun, deepspeed or srun, if any) tells this process. Quick to import: no torch."""
 
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from tinyds.errors import UserError
+
+# The variables in which other launchers give a process its rank, their number, and both of those within its node.
+_OTHER_LAUNCHERS = {
+    "mpirun": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "mpirun_rsh": (
+        "MV2_COMM_WORLD_RANK",
+        "MV2_COMM_WORLD_SIZE",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_SIZE",
+    ),
+}
+_OUR_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def adopt_other_launchers_ranks() -> None:
+    """If srun or mpirun started several processes, give this one the variables that torchrun would have."""
+    found = None if "WORLD_SIZE" in os.environ and "RANK" in os.environ else _place_by_another_launcher()
+    if found is None or os.environ.get("WORLD_SIZE") == "1":
+        return
+    launcher, place = found
+    if None in place or "MASTER_ADDR" not in os.environ:
+        raise UserError(
+            f"{launcher} started {place[1]} processes, and each would train alone. To join them, start as many on "
+            "each node and export MASTER_ADDR as the first node's name, or use launch/slurm.sbatch or torchrun. If "
+            "they are separate runs, export WORLD_SIZE=1."
+        )
+    os.environ.update(zip(_OUR_VARIABLES, map(str, place), strict=True))
+    os.environ.setdefault("MASTER_PORT", "29500")
+
+
+def _place_by_another_launcher() -> tuple[str, list[str | None]] | None:
+    """The launcher, and its values for `_OUR_VARIABLES`. None for a process that it started alone."""
+    places = {launcher: [os.environ.get(name) for name in names] for launcher, names in _OTHER_LAUNCHERS.items()}
+    places["srun"] = _place_in_a_slurm_step()
+    several = [(launcher, place) for launcher, place in places.items() if place[0] and place[1] not in (None, "1")]
+    return min(several, key=lambda found: found[1].count(None), default=None)
+
+
+def _place_in_a_slurm_step() -> list[str | None]:
+    variables = os.environ
+    rank = variables.get("SLURM_PROCID")
+    # A batch script and an interactive shell have most of these variables too, as task 0.
+    step = variables.get("SLURM_STEP_ID") or variables.get("SLURM_STEPID") or ""
+    is_in_a_step = "SLURM_STEP_NUM_TASKS" in variables or (step.isdigit() and int(step) < 2**31) or rank != "0"
+    if not is_in_a_step or "SLURM_PTY_PORT" in variables:
+        return [None] * len(_OUR_VARIABLES)
+    size = variables.get("SLURM_STEP_NUM_TASKS") or variables.get("SLURM_NTASKS")
+    on_each_node = re.fullmatch(r"(\d+)(\(x\d+\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))  # as in 8(x2)
+    return [rank, size, variables.get("SLURM_LOCALID"), on_each_node[1] if on_each_node else None]
 
 
 def under_torchrun() -> bool:
