@@ -61,9 +61,13 @@ def layers_of(file: DsConfig) -> tuple[Layer, Layer]:
         return {f"training.{name}": value for name, value in values.items() if value not in ("auto", None)}
 
     return (
-        Layer(f"DeepSpeed's default for {file.origin}", as_settings(implied), stated=False),
+        Layer(implied_origin(file), as_settings(implied), stated=False),
         Layer(file.origin, as_settings(stated)),
     )
+
+
+def implied_origin(file: DsConfig) -> str:
+    return f"DeepSpeed's default for {file.origin}"
 
 
 def minimum_ratios(file: DsConfig, peak_learning_rate: float) -> dict[str, float]:
@@ -150,7 +154,9 @@ def _optimizer(file: DsConfig) -> _Translation:
 def _scheduler(file: DsConfig) -> _Translation:
     kind = _type_of(file, "scheduler")
     if not kind:
-        return _Translation({}, {})
+        # DeepSpeed keeps the rate constant. A file with an "auto" is a Trainer's, which brings a schedule of its own.
+        is_constant = file.block("optimizer") and without_autos(file.content) == file.content
+        return _Translation({"lr_scheduler_type": "constant"} if is_constant else {}, {})
     if kind not in _SCHEDULERS:
         raise UserError(f"{file.origin}: scheduler {kind} is not supported. Use {', '.join(_SCHEDULERS)}.")
     curve, table = _SCHEDULERS[kind]
