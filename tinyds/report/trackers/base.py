@@ -38,6 +38,7 @@ class Bookmark(BaseModel):
     recipe: str = ""
     step: int = -1  # the last that was sent
     tags: list[str] = []  # that were sent for that step. The last step's evaluation comes after its other figures
+    ended_as: str | None = None  # once the tracker has all that the last command logged, and its ending
 
     def lacks(self, step: int, tag: str) -> bool:
         """Whether this is yet to be sent."""
@@ -51,6 +52,14 @@ class Bookmark(BaseModel):
         """Count the steps after `step` as not sent."""
         if step < self.step:
             self.step, self.tags = step + 1, []
+
+
+def has_whole_log(folder: Path, tracker: str, ending: Ending) -> bool:
+    try:
+        bookmark = Bookmark.model_validate_json((folder / f"{tracker}.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return bookmark.ended_as == ending
 
 
 class TrackerClient(ABC):

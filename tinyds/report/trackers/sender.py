@@ -61,8 +61,14 @@ class Sender:
                 return
             self._once(self._client.describe)
             self._entries.extendleft(reversed(self._missed_entries()))
-            self._send_until_the_end()
-            self._once(lambda: self._client.finish(self._ending))
+            is_all_sent = self._send_until_the_end()
+            self._once(lambda: self._finish(is_all_sent))
+
+    def _finish(self, is_all_sent: bool) -> None:
+        self._client.finish(self._ending)
+        if is_all_sent:
+            self._bookmark.ended_as = self._ending
+            self._save_bookmark()
 
     def _starting_bookmark(self) -> Bookmark:
         try:
@@ -77,6 +83,7 @@ class Sender:
             if not self._run.has_checkpoint:  # nothing is left of the earlier attempt
                 bookmark = Bookmark()
         bookmark.recipe = self._run.recipe
+        bookmark.ended_as = None
         return bookmark
 
     def _open(self) -> None:
@@ -95,7 +102,8 @@ class Sender:
                 entries.append({"step": step, "scalars": scalars})
         return entries
 
-    def _send_until_the_end(self) -> None:
+    def _send_until_the_end(self) -> bool:
+        """Returns whether the tracker took everything."""
         while not self._has_ended.is_set() or self._entries:
             if not self._entries:
                 self._has_news.wait()
@@ -103,7 +111,8 @@ class Sender:
             elif _SAMPLES in self._entries[0]:
                 self._send_samples(**self._entries.popleft())
             elif not self._send_rows():
-                return
+                return False
+        return True
 
     def _send_samples(self, step: int, samples: list[str]) -> None:
         if self._bookmark.lacks(step, _SAMPLES):
