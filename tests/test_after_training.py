@@ -10,9 +10,8 @@ import pytest
 import torch
 from pytest import approx
 from support import reference
-from support.hub import Hub, UsesHub
 from support.jobs import Job
-from support.runs import checkpoint, curve, flip_a_byte, settings, stories, words, write_jsonl
+from support.runs import checkpoint, curve, flip_a_byte, settings, stories, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinyds
@@ -139,35 +138,3 @@ def test_an_export_has_its_dtype_and_a_card_in_which_text_stays_text(storyteller
     assert "&lt;b&gt;*bold*&lt;/b&gt;" in page and "<b>" not in page
     status, _, errors = cli("export", storyteller, "--out", tmp_path)
     assert status == 2 and "not empty" in errors
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with Hub(tmp_path / "hub-home") as server:
-        yield server
-        server.shutdown()
-
-
-def pushing(hub, *arguments, ranks=1, **environment):
-    return Job(*arguments, ranks=ranks, faults=[UsesHub(hub.url)], environment=hub.environment | environment)
-
-
-def test_credentials_are_checked_before_training(hub, data, tmp_path):
-    train = ("train", "--push", *words(settings(data, tmp_path / "run")))
-    pushing(hub, *train, HF_TOKEN="hf_wrong").fail(2, "refused your token")
-    pushing(hub, *train, "training.hub_model_id=others/model").fail(2, "cannot write to others/model")
-    assert not (tmp_path / "run").exists() and not hub.created
-
-
-def test_a_failed_upload_loses_nothing_and_the_same_command_tries_again(hub, data, tmp_path):
-    train = ("train", "--push", *words(settings(data, tmp_path / "my-model", max_steps=2)))
-    hub.refuses_commits = True
-    job = pushing(hub, *train, ranks=2).wait()
-    assert job.statuses == [1, 0] and "safe on disk" in job.output and not hub.files
-    hub.refuses_commits = False
-    assert "Pushed to tester/my-model" in pushing(hub, *train).succeed().output
-    uploaded, hub.files = hub.files, {}
-    pushing(hub, "export", tmp_path / "my-model", "--out", tmp_path / "out", "--push", "again").succeed()
-    assert uploaded == hub.files == {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
-    assert {"README.md", "model.safetensors", "tokenizer.json"} <= uploaded.keys()
-    assert hub.created[0].get("private") or hub.created[0].get("visibility") == "private"

@@ -10,8 +10,9 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file
 from support import reference
+from support.jobs import Job
 from support.runs import checkpoint, curve, saved_steps, settings, start, words
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import tinyds
 from tinyds.data.order import SampleOrder
@@ -74,7 +75,7 @@ def test_a_branch_is_the_same_on_any_engine_and_then_holds_to_its_own_settings(d
     second = {"training.resume_from_checkpoint": checkpoint(tmp_path / "alone", 6), "training.global_batch_size": 4}
     tinyds.train(second | {"training.output_dir": tmp_path / "second"}, config=tmp_path / "alone/config.yaml")
     lineage = (tinyds.export(tmp_path / "second", tmp_path / "out") / "README.md").read_text().partition("Lineage")[2]
-    assert lineage.index(str(checkpoint(undisturbed, 4))) < lineage.index(str(checkpoint(tmp_path / "alone", 6)))
+    assert lineage.index(" run/checkpoints/step-00000004") < lineage.index(" alone/checkpoints/step-00000006")
 
 
 def test_a_branch_keeps_its_tokenizer_seed_and_shape(data, foreign_data, undisturbed, tmp_path):
@@ -108,9 +109,7 @@ def test_a_cooldown_falls_from_the_checkpoints_own_learning_rate(data, undisturb
         assert phrase in cli("plan", *words(chosen))[2]
 
 
-def test_a_jump_in_the_learning_rate_and_a_default_one_for_a_pretrained_model_get_warnings(
-    data, undisturbed, stock_model, tmp_path, cli
-):
+def test_a_jump_in_the_learning_rate_gets_a_warning(data, undisturbed, tmp_path, cli):
     def warnings(**changes):
         return cli("plan", *words(settings(data, tmp_path, **changes)))[2]
 
@@ -121,8 +120,23 @@ def test_a_jump_in_the_learning_rate_and_a_default_one_for_a_pretrained_model_ge
     assert "keeps its parent's global batch of 12" in warnings(
         resume_from_checkpoint=checkpoint(undisturbed, 6), **doubled
     )
-    pretrained = {"model.pretrained": stock_model}
-    assert "from scratch" in warnings(model=pretrained, learning_rate=...) and warnings(model=pretrained) == ""
+
+
+def test_one_processs_config_branches_on_two_ranks_and_with_a_longer_context(undisturbed, tmp_path):
+    branch = [f"training.resume_from_checkpoint={checkpoint(undisturbed, 6)}", f"training.output_dir={tmp_path}"]
+    longer = ["data.seq_len=64", "training.global_batch_size=2"]  # which the parent's micro-batch would not divide
+    Job("train", "--config", undisturbed / "config.yaml", *branch, *longer, ranks=2).succeed()
+    assert AutoConfig.from_pretrained(undisturbed / "final").max_position_embeddings == 32
+    assert AutoConfig.from_pretrained(tmp_path / "final").max_position_embeddings == 64
+
+
+def test_a_branch_lengthens_learnt_positions(data, tmp_path):
+    gpt2 = {"model.model_type": "gpt2", "model.n_embd": 8, "model.n_layer": 1, "model.n_head": 1}
+    parent = tinyds.train(settings(data, tmp_path / "short", model=gpt2, stop_at_step=1)).model
+    longer = {"resume_from_checkpoint": parent, "data.seq_len": 48, "learning_rate": 0, "stop_at_step": 2}
+    branch = tinyds.train(settings(data, tmp_path / "long", model=gpt2, **longer)).model
+    before, after = (AutoModelForCausalLM.from_pretrained(each).transformer.wpe.weight for each in (parent, branch))
+    assert (len(before), len(after)) == (32, 48) and torch.equal(after[:32], before)
 
 
 def test_keep_steps_saves_branch_points_that_outlast_pruning_and_the_setting(data, tmp_path):

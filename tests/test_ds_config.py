@@ -205,8 +205,6 @@ def test_old_spellings_and_treacherous_combinations_train_correctly(content, pre
 @pytest.mark.parametrize(
     ("content", "training", "expected"),
     [
-        ({"optimizer": ADAMW}, {}, ["follows a cosine schedule where DeepSpeed would keep it constant"]),
-        ({"optimizer": ADAMW}, {"lr_scheduler_type": "cosine"}, []),
         ({"optimizer": ADAMW, "scheduler": {"type": "WarmupLR"}}, {}, []),
         ({"optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto"}}}, {}, []),
         ({"optimizer": {"type": "Adam", "params": {"lr": "auto", "weight_decay": 0.1}}}, {}, ["norms and biases too"]),
@@ -218,6 +216,20 @@ def test_a_result_that_is_not_deepspeeds_gets_a_warning(content, training, expec
     warnings = load_config(overrides={"ds_config": content, "training": training}).warnings
     assert len(warnings) == len(expected)
     assert all(phrase in warning for phrase, warning in zip(expected, warnings, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("content", "training", "schedule"),
+    [
+        ({"optimizer": ADAMW}, {}, "constant"),
+        ({"optimizer": ADAMW}, {"warmup_steps": 3}, "constant_with_warmup"),
+        ({"optimizer": ADAMW}, {"lr_scheduler_type": "linear"}, "linear"),
+        ({"optimizer": ADAMW, "train_batch_size": "auto"}, {}, "cosine"),
+    ],
+)
+def test_with_no_scheduler_the_rate_is_constant_unless_the_file_is_a_trainers(content, training, schedule):
+    config = load_config(overrides={"ds_config": content, "training": training})
+    assert config.settings.training.lr_scheduler_type == schedule
 
 
 def test_fp32_accumulation_raises_stage_1_under_any_of_its_names(planned):

@@ -56,10 +56,14 @@ def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data,
     common = QUICK | {"max_steps": 30, "save_steps": save_steps, "eval_steps": 12, "save_total_limit": limit}
     tinyds.train(settings(data, run, stop_at_step=15, **common))
     status, output, errors = cli("train", *words(settings(data, run, learning_rate=30, **common)))
-    assert status == 0 and "Finished" not in output and 15 in saved_steps(run) and len(saved_steps(run)) <= limit + 2
+    assert status == 3 and "Finished" not in output and 15 in saved_steps(run) and len(saved_steps(run)) <= limit + 2
     assert errors.count("warning: the run diverged at step 17") == 2  # when it happens, and at the end
     assert "DIVERGED at step 17" in cli("inspect", run)[1] and "diverged" in cli("eval", run)[2]
-    assert tinyds.train(settings(data, run, **common)).diverged
+    assert tinyds.train(settings(data, run, learning_rate=30, **common)).diverged
+    for ruined in (run, checkpoint(run, 30)):
+        assert "--allow diverged" in cli("export", ruined, "--out", tmp_path / "out")[2]
+    tinyds.export(checkpoint(run, 15), tmp_path / "sound")
+    assert "diverged at step 17" in (tinyds.export(run, tmp_path / "out", allow="diverged") / "README.md").read_text()
 
     status, output, errors = cli(*suggested_arguments(errors))
     tinyds.train(settings(data, tmp_path / "calm", **common))
@@ -80,14 +84,14 @@ def test_a_divergence_that_the_first_release_did_not_record_is_found_in_its_log(
 def test_a_run_that_stops_being_finite_gives_a_command_for_its_ranks(data, tmp_path):
     run = tmp_path / "run"
     tinyds.train(settings(data, run, stop_at_step=2))
-    job = start(data, run, "z2", learning_rate=1e30, max_skipped_steps=2).fail(1, "diverged", "--nproc-per-node 2")
+    job = start(data, run, "z2", learning_rate=1e30, max_skipped_steps=2).fail(3, "diverged", "--nproc-per-node 2")
     assert "ZeRO-2" in Job(*suggested_arguments(job.output), ranks=2).succeed().output
     assert curve(tmp_path / "run-retry")[-1] < curve(run)[0]
 
 
 def test_a_last_step_that_ruins_the_model_is_a_divergence_too(data, finished, cli):
     status, _, errors = cli("train", *words(settings(data, finished, max_steps=9, learning_rate=30, **QUICK)))
-    assert status == 0 and "go back to step-00000008" in errors
+    assert status == 3 and "go back to step-00000008" in errors
     strict = json.loads((finished / "eval_results.json").read_text(), parse_constant=pytest.fail)
     assert strict["perplexity"] is None
 

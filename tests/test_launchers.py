@@ -4,15 +4,18 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pytest
 from pytest import approx
-from support.jobs import ROOT, TIMEOUT, free_port, wait_until
+from support.cases import slow
+from support.jobs import ROOT, TIMEOUT, Job, free_port, wait_until
 from support.runs import assert_each_step_once, curve, saved_steps, settings, words
 
 import tinyds
+from tinyds.launcher import Launch, adopt_other_launchers_ranks
 
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "launch/train.py"
@@ -200,3 +203,35 @@ def test_installed_outside_the_checkout_it_preps_and_trains_under_zero(source, t
     train = ("--module", "tinyds", "train", "--ds_config", "z2", "--config", "fast", "training.max_steps=3")
     run(BIN / "deepspeed", "--master_port", free_port(), *train, **installed)
     assert (tmp_path / "runs/default/final/model.safetensors").exists()
+
+
+@dataclass
+class StartedBy:
+    """Gives a rank the variables of another launcher, in place of torchrun's."""
+
+    names: tuple
+    has_address: bool = True
+
+    def install(self, rank):
+        values = [os.environ.pop(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+        os.environ.update(zip(self.names, values, strict=True))
+        if not self.has_address:
+            del os.environ["MASTER_ADDR"]
+
+
+SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
+MPIRUN = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+
+
+@pytest.mark.parametrize("names", [SRUN, *slow((MPIRUN,))])
+def test_the_processes_of_srun_and_mpirun_join_or_are_refused(names, data, tmp_path):
+    arguments = ["train", *words(settings(data, tmp_path, max_steps=1))]
+    alone = Job(*arguments, ranks=2, faults=[StartedBy(names, has_address=False)]).wait()
+    assert alone.statuses == [2, 2] and "export MASTER_ADDR" in alone.output
+    assert "FSDP2 on 2" in Job(*arguments, ranks=2, faults=[StartedBy(names)]).succeed().output
+
+
+def test_a_batch_script_is_one_process(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"})
+    adopt_other_launchers_ranks()
+    assert Launch.from_environment().size == 1

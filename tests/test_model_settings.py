@@ -1,6 +1,8 @@
 """The model that trains is the one that was described, and each stated field takes effect or is named."""
 
+import dataclasses
 import json
+import re
 import shutil
 
 import pytest
@@ -28,9 +30,9 @@ MPT = SHAPE | {"model_type": "mpt"}
 
 @pytest.fixture
 def planned(data, tmp_path):
-    def plan(**fields):
+    def plan(allow=(), **fields):
         model = {f"model.{name}": value for name, value in fields.items()}
-        config = load_config(overrides=settings(data, tmp_path / "run", model=model))
+        config = load_config(overrides=settings(data, tmp_path / "run", model=model, allow=allow))
         return make_plan(config, Machine.of(torch.device("cpu"), 1, 1))
 
     return plan
@@ -65,7 +67,17 @@ def edited_copy(model, folder, tensors=None, **fields):
     ],
 )
 def test_exactly_the_fields_that_have_no_effect_are_named(fields, named, planned):
-    assert [warning.partition("=")[0] for warning in planned(**fields).warnings] == [f"model.{name}" for name in named]
+    warnings = " ".join(planned(allow="ignored-setting", **fields).warnings)
+    assert re.findall(r"model\.([\w.]+)=", warnings) == named and bool(warnings) == bool(named)
+
+
+def test_a_field_with_no_effect_is_refused_until_it_is_allowed_and_the_run_records_that(data, tmp_path, cli):
+    command = ["train", *words(settings(data, tmp_path / "run", max_steps=1)), "model.pretraining_tp=2"]
+    status, _, errors = cli(*command)
+    assert status == 2 and errors.endswith("add --allow ignored-setting.\n") and not (tmp_path / "run").exists()
+    assert "Did you mean ignored-setting?" in cli(*command, "--allow", "ignored-settings")[2]
+    assert cli(*command, "--allow", "ignored-setting")[0] == 0
+    assert "allow:\n  - ignored-setting" in (tmp_path / "run/config.yaml").read_text()
 
 
 def test_a_field_takes_its_declared_type_and_any_spelling_of_rope_takes_effect(planned):
@@ -115,10 +127,14 @@ def test_unused_and_missing_weights_are_named(stock_model, data, planned, tmp_pa
     assert not planned(pretrained=stock_model).warnings
     assert "model.layers.2.input_layernorm.weight" in planned(pretrained=stock_model, num_hidden_layers=2).warnings[0]
     assert "model.layers.1.mlp" in planned(pretrained=stock_model, tied_layers={1: 0}).warnings[0]
-    assert "init_overrides has no effect" in planned(pretrained=stock_model, init_overrides={"o_proj": 0}).warnings[0]
+    with pytest.raises(tinyds.UserError, match="init_overrides has no effect"):
+        planned(pretrained=stock_model, init_overrides={"o_proj": 0})
     extra = edited_copy(stock_model, tmp_path / "extra", {"model.gate": torch.ones(3)})
-    assert "model.gate" in planned(pretrained=extra).warnings[0]
-    assert "model.gate" in cli("export", extra, "--out", tmp_path / "out")[2]
+    with pytest.raises(tinyds.UserError, match=r"model\.gate.*--allow unused-weights"):
+        planned(pretrained=extra)
+    for command in (["export", extra, "--out", tmp_path / "out"], ["generate", extra, "--max-new-tokens", 1]):
+        status, _, errors = cli(*command)
+        assert status == 2 and "model.gate" in errors and cli(*command, "--allow", "unused-weights")[0] == 0
     lacking = edited_copy(stock_model, tmp_path / "lacking", {"model.norm.weight": None})
     with pytest.raises(tinyds.UserError, match=r"lacks the weights model\.norm\.weight"):
         planned(pretrained=lacking)
@@ -130,6 +146,62 @@ def test_a_folders_own_class_is_never_swapped_for_a_stock_one(stock_model, data,
         with pytest.raises(tinyds.UserError, match=r"its own class, code\.GatedLlama"):
             planned(**fields)
     assert cli("eval", folder, "--data", data)[0] == cli("export", folder, "--out", tmp_path / "out")[0] == 2
+
+
+@pytest.mark.parametrize(
+    "fields", [{"auto_map": {"AutoModelForCausalLM": "code.LlamaForCausalLM"}}, {"architectures": ["GatedLlama"]}]
+)
+def test_a_stock_class_that_may_be_another_is_refused(fields, stock_model, data, planned, tmp_path, cli):
+    folder = edited_copy(stock_model, tmp_path / "model", **fields)
+    with pytest.raises(tinyds.UserError, match="--allow stock-class"):
+        planned(pretrained=folder)
+    assert cli("eval", folder, "--data", data)[0] == 2
+
+
+def test_a_distinct_head_is_kept_though_the_config_says_tied(stock_model, data, tmp_path):
+    folder = edited_copy(stock_model, tmp_path / "model", {"lm_head.weight": torch.randn(301, 20)})
+    result = tinyds.train(settings(data, tmp_path / "run", model={"model.pretrained": folder}, max_steps=1))
+    assert result.history[0]["eval/loss"] == pytest.approx(tinyds.evaluate(folder, data=data)["loss"], abs=1e-4)
+    for saved in (result.model, tinyds.export(folder, tmp_path / "out")):
+        assert not AutoConfig.from_pretrained(saved).tie_word_embeddings
+        assert "lm_head.weight" in load_file(saved / "model.safetensors")
+
+
+def test_a_tokenizer_that_cannot_be_checked_is_refused_unless_bare_weights_fit(stock_model, planned, tmp_path):
+    folder = edited_copy(stock_model, tmp_path / "model")
+    (folder / "tokenizer.json").write_text("{")
+    with pytest.raises(tinyds.UserError, match="--allow unchecked-tokenizer"):
+        planned(pretrained=folder)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    assert planned(pretrained=folder).model.config.vocab_size == 301
+    with pytest.raises(tinyds.UserError, match="32,000 token ids"):
+        planned(pretrained=edited_copy(folder, tmp_path / "larger", vocab_size=32_000))
+
+
+def test_pickled_objects_are_refused_in_a_line(stock_model, data, tmp_path, cli):
+    folder = edited_copy(stock_model, tmp_path / "model")
+    (folder / "model.safetensors").unlink()
+    torch.save(torch.nn.Linear(2, 2), folder / "pytorch_model.bin")
+    for command in (["generate", folder], ["plan", f"data.path={data}", f"model.pretrained={folder}"]):
+        status, _, errors = cli(*command)
+        assert status == 2 and "pickled objects" in errors and errors.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "context"),
+    [(QWEN, 32), (SHAPE | {"model_type": "gpt2"}, 32), ({"max_position_embeddings": 99}, 99)],
+)
+def test_a_new_models_context_is_what_it_trains_on_unless_it_is_stated(fields, context, planned):
+    assert planned(**fields).model.config.max_position_embeddings == context
+
+
+def test_alibi_that_would_be_rounded_trains_in_fp32(data, tmp_path):
+    bloom = {f"model.{name}": value for name, value in SHAPE.items()} | {"model.model_type": "bloom"}
+    machine = dataclasses.replace(Machine.of(torch.device("cpu"), 1, 1), native_precision="bf16")
+    for asked, chosen in (("auto", "fp32"), ("bf16", "bf16")):
+        config = load_config(overrides=settings(data, tmp_path, model=bloom, precision=asked))
+        assert make_plan(config, machine).execution.precision == chosen
 
 
 def test_a_resume_with_other_pretrained_weights_is_refused_and_a_copy_is_not(stock_model, data, finished, tmp_path):

@@ -158,8 +158,10 @@ def test_the_loss_is_fused_only_where_that_is_provably_the_same(how, simple):
     assert ("fused loss" in simple(how)[1]) == (how == "")
 
 
-def test_what_would_depend_on_the_ranks_is_named(simple):
-    assert "not a mean over the sequences" in simple("batch loss")[2]
+def test_what_would_depend_on_the_ranks_is_refused(simple):
+    for how, phrase in (("batch loss", "not a mean over the sequences"), ("running mean", "updates mean")):
+        status, _, errors = simple(how)
+        assert status == 2 and phrase in errors and simple(how, "--allow", "rank-dependent")[0] == 0
     assert simple("skips")[0] == 0 and "does not always run its block layers.0" in simple("skips", "--world-size", 2)[2]
 
 
@@ -280,7 +282,9 @@ def test_a_function_may_return_a_changed_stock_model(data, tmp_path, cli):
     result = tinyds.train(
         settings(data, tmp_path / "run", model={"model.module": f"{OWN}:llama_with_tanh"}, max_steps=2)
     )
-    assert "will open this export as a stock llama" in cli("export", result.run, "--out", tmp_path / "out")[2]
+    status, _, errors = cli("export", result.run, "--out", tmp_path / "out")
+    assert status == 2 and "would open this export as a stock llama" in errors
+    tinyds.export(result.run, tmp_path / "out", allow="stock-class")
     scored = tinyds.evaluate(tmp_path / "out", data=data, trust_remote_code=True)
     assert scored["loss"] == approx(result.results["eval"]["loss"])
 

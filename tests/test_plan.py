@@ -41,7 +41,7 @@ def test_a_plan_holds_each_setting_once_and_resolved(plan):
     assert set(fields.values()) == {1}
     training = {setting.key.removeprefix("training.") for setting in described() if setting.key.startswith("training")}
     lengths = {"max_tokens", "max_flops", "tokens_per_parameter", "num_train_epochs", "cooldown_steps"}
-    assert training - fields.keys() == {"seed", *lengths, *plan.batch.as_settings()}
+    assert training - fields.keys() == {"seed", "allow", *lengths, *plan.batch.as_settings()}
     assert "auto" not in plan.as_settings().values() and plan.schedule.warmup_steps == 3
 
 

@@ -4,9 +4,11 @@ import json
 
 import pytest
 from support.runs import checkpoint, curve, forget, words
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import tinyds
 from tinyds.config.layer import parse_overrides
+from tinyds.config.resolve import PRESETS
 from tinyds.plan import recipe
 
 
@@ -99,3 +101,31 @@ def test_a_run_keeps_the_values_that_the_recipe_gave_it(is_released, data, tmp_p
     now = json.loads((checkpoint(tmp_path, 2) / "trainer_state.json").read_text())["settings"]
     assert all(now[f"training.{name}"] == state["settings"][f"training.{name}"] for name in then)
     assert len(set(curve(tmp_path, "train/learning_rate"))) == 1
+
+
+def settings_of(cli, *arguments):
+    return {
+        key: setting["value"] for key, setting in json.loads(cli("plan", "--json", *arguments)[1])["settings"].items()
+    }
+
+
+def test_a_copy_of_the_preset_trains_as_the_preset_does_but_for_its_edits(data, tmp_path, cli):
+    (tmp_path / "mine.yaml").write_text((PRESETS / "fast.yaml").read_text().replace("depth: 2", "depth: 4"))
+    common = [f"data.path={data}", "training.max_tokens=1e8"]
+    copied = settings_of(cli, "--config", tmp_path / "mine.yaml", *common)
+    assert copied == settings_of(cli, "--config", "fast", "model.depth=4", *common)
+    assert copied["training.global_batch_size"] > 4 and copied["model.max_position_embeddings"] == 512
+
+
+def test_any_spelling_of_the_rope_base_wins_over_the_presets(planned):
+    assert "model.rope_theta" not in planned("model.depth=4", "model.rope_parameters.rope_theta=77")
+
+
+@pytest.mark.parametrize("preset", [[], ["--config", "fast"], ["--config", "archai"]])
+def test_a_pretrained_model_gets_a_rate_for_tuning_under_any_preset(preset, data, tmp_path, cli):
+    shape = {"n_embd": 768, "n_layer": 1, "n_head": 1, "n_inner": 8, "n_positions": 256, "vocab_size": 301}
+    GPT2LMHeadModel(GPT2Config(**shape)).save_pretrained(tmp_path)
+    arguments = [*preset, f"data.path={data}", f"model.pretrained={tmp_path}"]
+    chosen = settings_of(cli, *arguments)
+    assert (chosen["training.learning_rate"], chosen["training.embedding_lr_multiplier"]) == (1e-4, 1)
+    assert settings_of(cli, *arguments, "training.learning_rate=0.01")["training.learning_rate"] == 0.01

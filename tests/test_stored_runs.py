@@ -215,7 +215,7 @@ def test_a_run_may_start_from_urls_and_records_them(store, data, other_data, und
 def test_a_diverged_runs_way_back_works_on_another_machine(store, data):
     url = f"{store.url}/run"
     poison = faults.poisoned_steps(*range(6, 9))
-    job = start(data, url, faults=[store.machines("first"), poison], max_skipped_steps=3).fail(1, "diverged")
+    job = start(data, url, faults=[store.machines("first"), poison], max_skipped_steps=3).fail(3, "diverged")
     _, *command = shlex.split(job.output.splitlines()[-1])
     assert command[:3] == ["train", "--config", f"{url}/config.yaml"]
     output = Job(*command, faults=[store.machines("second")]).succeed().output

@@ -153,6 +153,24 @@ def test_a_sweep_trains_only_what_is_new_and_keeps_its_earlier_results(data, tmp
         tinyds.sweep(given | {"training.weight_decay": 0}, grid={RATE: [0.03]}, out=tmp_path)
 
 
+def test_trials_with_another_batch_or_other_data_are_not_ranked_together(data, other_data, tmp_path, trained):
+    def sweep(rate, micro):
+        chosen = shared(tmp_path / "data", **BRIEF | {"global_batch_size": ..., "per_device_train_batch_size": micro})
+        return tinyds.sweep(chosen, grid={RATE: [rate]}, out=tmp_path / "sweep")
+
+    (tmp_path / "data").symlink_to(data)
+    sweep(0.01, micro=2)
+    with pytest.raises(tinyds.UserError, match=r"global_batch_size was 2, and is now 16.*incomparable-trials"):
+        sweep(0.02, micro=16)
+    (tmp_path / "data").unlink()
+    (tmp_path / "data").symlink_to(other_data)
+    with pytest.raises(tinyds.UserError, match="the data has other content"):
+        sweep(0.02, micro=2)
+    with pytest.raises(tinyds.UserError, match="1,000 at most"):
+        tinyds.sweep(grid={RATE: range(10**5), SEED: range(10**5)}, out=tmp_path / "large")
+    assert len(trained) == 1
+
+
 def test_a_swept_length_replaces_the_shared_one_and_is_met_within_a_step(data, tmp_path, trained):
     given, step = shared(data, **BRIEF), 2 * 32
     (row,) = tinyds.sweep(given, grid={"training.max_flops": [3e7]}, out=tmp_path / "flops").rows

@@ -144,6 +144,12 @@ def test_a_tracker_that_is_added_later_gets_the_earlier_steps_and_a_branch_is_a_
     assert {each.info.run_name: each.info.status for each in found} == {"run": "KILLED", "007": "FINISHED"}
 
 
+def test_a_finished_run_sends_what_its_tracker_missed(data, finished, file_store):
+    assert not tinyds.train(settings(data, finished, report_to="mlflow")).trained
+    assert in_mlflow(file_store, finished) == logged(finished)
+    assert file_store.get_run(bookmark(finished, "mlflow")["id"]).info.status == "FINISHED"
+
+
 @pytest.mark.slow
 def test_steps_that_are_run_again_with_other_settings_are_not_left_as_they_were(data, tmp_path, file_store):
     run = tmp_path / "run"
@@ -155,7 +161,7 @@ def test_steps_that_are_run_again_with_other_settings_are_not_left_as_they_were(
     assert sorted(rates) == sorted(old + curve(run, "train/learning_rate")[2:])
 
     shutil.rmtree(run / "checkpoints")
-    tinyds.train(settings(data, run, report_to="mlflow", stop_at_step=4, seed=1))
+    tinyds.train(settings(data, run, report_to="mlflow", stop_at_step=4, seed=1, allow="lost-checkpoints"))
     assert bookmark(run, "mlflow")["id"] != first_id and in_mlflow(file_store, run) == logged(run)
 
 

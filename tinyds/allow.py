@@ -5,6 +5,7 @@ right thing if it can. If it cannot, it refuses through a `Guard`, under one of 
 """
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from tinyds.errors import UserError, did_you_mean
 
@@ -13,6 +14,18 @@ PREP_REFUSALS: dict[str, str] = {}
 
 # Those of the commands that train a model or open one.
 MODEL_REFUSALS: dict[str, str] = {
+    "ignored-setting": "Train, though a setting that you gave has no effect",
+    "unchecked-tokenizer": "Use data whose tokenizer could not be compared with the model's",
+    "other-tokenizer-class": "Train a model beside which AutoTokenizer would encode otherwise than the data",
+    "stock-class": "Open a model as a stock class, though it was saved from another",
+    "unused-weights": "Open a model without some of its saved weights",
+    "rank-dependent": "Train your own model, though its result depends on the ranks and the micro-batch",
+    "unapplied-changes": "Take a run's earlier results, though its settings or its model have changed",
+    "lost-checkpoints": "Start a run again whose checkpoints are gone, and overwrite its logs",
+    "incomparable-trials": "Rank a sweep's trials together, though their data or their batches differ",
+    "diverged": "Export a model from after its run diverged",
+    "inexact-gguf": "Write a GGUF file that computes something other than the model does",
+    "publish-source": "Push your own model with its source files",
     "no-conditional-writes": "Write to an object store in which two jobs could take the same lease",
 }
 
@@ -29,6 +42,14 @@ def allowed_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+class Refusal(NamedTuple):
+    """The arguments of `Guard.refuse`, for code that finds a problem before it is known what is allowed."""
+
+    name: str
+    problem: str
+    way_out: str
+
+
 class Guard:
     """Refuses on behalf of one command, unless the user has allowed that refusal."""
 
@@ -39,16 +60,20 @@ class Guard:
         except ValueError as error:
             raise UserError(f"--allow: {error}{'' if str(error).endswith('?') else '.'}") from None
         self._has_begun = has_begun
-        self._warn = warn
+        self._warnings_given: set[str] = set()
+        self.warn = warn
         self.lifted: set[str] = set()  # the names that were needed, for the result to record
 
     def refuse(self, name: str, problem: str, way_out: str) -> None:
         """Raise, or only warn if `name` is allowed. `problem` and `way_out` are sentences with no full stop."""
         assert name in REFUSALS, name
         if name in self._allowed:
-            self.lifted.add(name)
-            self._warn(f"{problem}. That is allowed, as {name}.")
+            warning = f"{problem}. That is allowed, as {name}."
         elif self._has_begun:
-            self._warn(f"{problem}. The run goes on as it began.")
+            warning = f"{problem}. The run goes on as it began."
         else:
             raise UserError(f"{problem}. {way_out}. To go on all the same, add --allow {name}.")
+        self.lifted.add(name)
+        if warning not in self._warnings_given:
+            self._warnings_given.add(warning)
+            self.warn(warning)

@@ -14,14 +14,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from tinyds.allow import Guard
 from tinyds.config.resolve import load_config
 from tinyds.config.values import local_path
 from tinyds.errors import UserError
-from tinyds.launcher import Launch
+from tinyds.launcher import Launch, adopt_other_launchers_ranks
 from tinyds.model.own import code
 from tinyds.report.callbacks import Callback, checked_callbacks
 from tinyds.report.console import console, say, warn
 from tinyds.report.libraries import quiet_libraries
+from tinyds.report.unblocked import unblocked_output
 from tinyds.storage.urls import url_of
 from tinyds.sweep.result import SweepResult
 from tinyds.train.result import TrainResult
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 GGUF_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "q8_0": None}  # and the dtype that implies each
 StrPath = str | os.PathLike[str]
+Names = str | Iterable[str] | None
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -135,7 +138,7 @@ def train(
         from_model = code.settings_for(model)
         settings = from_model | dict(settings or {}) | {"model.module": from_model["model.module"]}
     interruptions = Interruptions()
-    with interruptions.catching_signals():
+    with unblocked_output(), interruptions.catching_signals():
         config_files = [config] if isinstance(config, str | Path) else config
         loaded = load_config(config_files, ds_config, settings)
         training = loaded.settings.training
@@ -149,22 +152,17 @@ def train(
             from tinyds.hardware import Machine
             from tinyds.plan.make import make_plan
             from tinyds.train.session import run_session
-            from tinyds.use import hub
+            from tinyds.use.publishing import RunUpload
 
             storage = stack.enter_context(storage_of(training.output_dir, training.allow, world))
             plan = make_plan(loaded, Machine.shared_by(world))
-            upload, run = plan.upload, plan.saving.output_dir
-            name = upload.hub_model_id or Path(run).resolve().name
-            if upload.push_to_hub:
-                repository = world.on_leader(lambda: hub.check_before_training(name, run, upload.hub_model_id))
+            upload = world.on_leader(lambda: RunUpload.checked(plan)) if plan.upload.push_to_hub else None
             result = run_session(plan, world, storage, interruptions, callbacks)
-    if upload.push_to_hub and result.diverged:
-        warn("the model is not uploaded, because its run diverged. `tinyds export --push` uploads any checkpoint.")
-    elif upload.push_to_hub and result.finished and world.leads:
-        from tinyds.use.export import export_and_push
-
+    if upload and result.diverged:
+        warn("the model is not uploaded, because its run diverged.")
+    elif upload and result.finished and world.leads:
         with quiet_libraries(plan.logging.verbose):
-            export_and_push(result.run, repository or hub.writable_repository(name), upload.hub_private_repo)
+            upload.push(result.run)
     return result
 
 
@@ -192,6 +190,7 @@ def sweep(
     for flag, count in (("--jobs", jobs), ("--ranks", ranks)):
         if count is not None and count < 1:
             raise UserError(f"{flag} must be at least 1, not {count}.")
+    adopt_other_launchers_ranks()
     if Launch.from_environment().size > 1:
         raise UserError("a sweep starts its own ranks. Run it without a launcher, and give it --ranks.")
     points, folder = points_of(grid), SweepFolder(local_path(out))
@@ -216,6 +215,7 @@ def evaluate(
     seq_len: int | None = None,
     best: bool = False,
     trust_remote_code: bool = False,
+    allow: Names = (),
 ) -> dict[str, Any]:
     """Score a model in fp32 on every token of a packed split but the first, or on tasks.
 
@@ -232,9 +232,8 @@ def evaluate(
     with _ranks_joined() as world:
         from tinyds.evaluate.saved_model import score_model
 
-        return score_model(
-            model, data, split, [os.fspath(source) for source in task_sources], seq_len, best, trust_remote_code, world
-        )
+        task_files = [os.fspath(source) for source in task_sources]
+        return score_model(model, data, split, task_files, seq_len, best, trust_remote_code, Guard(allow, warn), world)
 
 
 @_errors_name_arguments
@@ -252,6 +251,7 @@ def generate(
     on_text: Callable[[str], None] | None = None,
     best: bool = False,
     trust_remote_code: bool = False,
+    allow: Names = (),
 ) -> str:
     """Continue a prompt, and return it with its continuation. `on_text` is given each part as it is written.
 
@@ -261,7 +261,7 @@ def generate(
         raise UserError("--system and a list of messages are for --chat alone. Add that.")
     show = on_text or (lambda text: None)
     with quiet_libraries():
-        writer = _text_writer(model, max_new_tokens, temperature, top_k, top_p, seed, best, trust_remote_code)
+        writer = _text_writer(model, max_new_tokens, temperature, top_k, top_p, seed, best, trust_remote_code, allow)
         if not chat:
             return writer.continue_prompt(str(prompt), show)
         from tinyds.use.chat import Chatter, messages_of
@@ -288,6 +288,7 @@ def _text_writer(
     seed: int | None,
     best: bool,
     trust_remote_code: bool,
+    allow: Names,
 ) -> "TextWriter":
     if max_new_tokens < 1:
         raise UserError("--max-new-tokens must be at least 1.")
@@ -302,7 +303,7 @@ def _text_writer(
     from tinyds.checkpoint.locate import locate_model
     from tinyds.use.generate import TextWriter
 
-    return TextWriter(locate_model(model, best), trust_remote_code, max_new_tokens, sampling, seed)
+    return TextWriter(locate_model(model, best), trust_remote_code, Guard(allow, warn), max_new_tokens, sampling, seed)
 
 
 @_errors_name_arguments
@@ -318,6 +319,7 @@ def export(
     trust_remote_code: bool = False,
     push: str | None = None,
     public: bool = False,
+    allow: Names = (),
 ) -> Path:
     """Write a model as a folder that needs nothing from tinyds, and return it. The arguments are the flags."""
     if dtype not in (*DTYPE_NAMES, *DTYPE_NAMES.values()):
@@ -332,19 +334,24 @@ def export(
     folder = local_path(out)
     with quiet_libraries():
         from tinyds.use import export as exporting
-        from tinyds.use import hub
+        from tinyds.use import hub, publishing
 
-        repository = hub.writable_repository(push) if push else None
-        source = exporting.export(model, folder, dtype, pth, best, trust_remote_code, gguf_type)
+        guard = Guard(allow, warn)
+        repository = hub.writable_repository(push, private=not public) if push else None
+        source = exporting.export(model, folder, guard, dtype, pth, best, trust_remote_code, gguf_type, bool(push))
         say(f"Exported to {folder}, from {source}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
         if repository:
-            exporting.push(folder, repository, not public, model)
+            again = [str(model), *(["--best"] if best else []), "--dtype", dtype, *(["--pth"] if pth else [])]
+            again += ["--gguf-type", gguf_type] if gguf_type else []
+            again += ["--trust-remote-code"] if trust_remote_code else []
+            publishing.push(folder, repository, not public, again, guard)
     return folder
 
 
 @contextlib.contextmanager
 def _ranks_joined(verbose: bool = False, patience_minutes: float | None = 60) -> Iterator["World"]:
     """Join the other ranks, and silence every rank but the first."""
+    adopt_other_launchers_ranks()
     from tinyds.distributed import joined
 
     with quiet_libraries(verbose), joined(patience_minutes) as world:

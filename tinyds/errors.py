@@ -47,10 +47,15 @@ def without_credentials(message: str) -> str:
     return _CREDENTIALS.sub(lambda found: f"{found[1]}***@" if found[1] else f"{found[2]}***", message)
 
 
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that is most like `name`, if any is close."""
+    return next(iter(difflib.get_close_matches(name, list(known), n=1)), None)
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence (with its leading space) that offers the nearest known name, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    close = nearest(name, known)
+    return f" Did you mean {close}?" if close else ""
 
 
 def system_error_behind(error: BaseException) -> OSError | None:

@@ -13,6 +13,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.created, self.files, self.refuses_commits = [], {}, False
+        self.is_private = None  # while the repository does not exist
+        self.role_in_lab = "write"
         self.token_rights = {"role": "write"}
         self.token_checks = 0
         self.failures = []  # the statuses with which the next token checks fail
@@ -38,9 +40,18 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.token_checks += "whoami" in self.path
         if self.server.failures:
             self._answer({"error": "try later"}, self.server.failures.pop(0))
+        elif "/tree/" in self.path:
+            self._answer([{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in self.server.files])
+        elif "/api/models/" in self.path and self.server.is_private is None:
+            self._answer({"error": "not found"}, 404)
+        elif "/api/models/" in self.path:
+            siblings = [{"rfilename": name} for name in self.server.files]
+            self._answer({"id": "tester/model", "private": self.server.is_private, "siblings": siblings})
         else:
             auth = {"accessToken": self.server.token_rights}
-            self._answer({"name": "tester", "orgs": [{"name": "lab"}], "auth": auth})
+            self._answer(
+                {"name": "tester", "orgs": [{"name": "lab", "roleInOrg": self.server.role_in_lab}], "auth": auth}
+            )
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -56,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer({"error": "over quota"}, 403)
         elif "/commit/" in self.path:
             entries = [json.loads(line) for line in body.splitlines()]
+            for entry in entries:
+                if entry["key"] == "deletedFile":
+                    del self.server.files[entry["value"]["path"]]
             files = [entry["value"] for entry in entries if entry["key"] == "file"]
             self.server.files |= {file["path"]: base64.b64decode(file["content"]) for file in files}
             self._answer({"commitUrl": f"{self.server.url}/tester/model/commit/{'0' * 40}", "commitOid": "0" * 40})

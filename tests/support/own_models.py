@@ -95,12 +95,16 @@ class Simple(nn.Module):
         self.temperature = nn.Parameter(torch.ones(()))
         self.norm = nn.BatchNorm1d(8) if how == "batch norm" else nn.Identity()
         self.head = nn.Linear(8, len(self.tokens.weight))
+        if how == "running mean":
+            self.register_buffer("mean", torch.zeros(8))
 
     def forward(self, ids):
         hidden = self.norm(self.tokens(ids % len(self.tokens.weight)).mT).mT
         for layer in self.layers:
             if not (self.how == "skips" and self.training and torch.rand(()) < 0.3):
                 hidden = hidden + layer(hidden)
+        if self.how == "running mean" and self.training:
+            self.mean.lerp_(hidden.detach().mean((0, 1)), 0.1)
         if self.how == "reentrant":
             hidden = checkpoint(self.layers[0], hidden, use_reentrant=True)
         if self.how == "peeks":  # which shows only once `leak` has been trained

@@ -19,6 +19,7 @@ from tinyds.storage.urls import url_of
 class CheckpointDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.saved_marker = path.parent / ".tinyds-saved"  # outside, since the directory may be on another disk
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"step-{step:08}")

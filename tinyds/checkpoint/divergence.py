@@ -16,6 +16,8 @@ _PATIENCE = 3  # steps in a row, both to diverge and to recover
 class Diverged(TinydsError):
     """Training cannot go on, because its numbers are no longer finite."""
 
+    exit_status = 3
+
 
 class Divergence(BaseModel):
     step: int  # the first whose loss was far too high

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tinyds.checkpoint.checkpoint import STATE, Checkpoint
 from tinyds.checkpoint.checksums import CHECKSUMS
+from tinyds.checkpoint.divergence import Divergence
 from tinyds.checkpoint.final import FinalModel
 from tinyds.checkpoint.retention import ranked_by_validation
 from tinyds.checkpoint.run_folder import RunFolder
@@ -98,6 +99,21 @@ def run_of(located: str) -> RunFolder | None:
     path = Path(located)
     run = RunFolder(path.parent if path.name == "final" else path.parent.parent)
     return run if path.is_dir() and run.is_run else None
+
+
+def divergence_behind(located: str) -> Divergence | None:
+    """The divergence that a final model or a checkpoint is from after, unless its run had recovered by then."""
+    path, run = Path(located), run_of(located)
+    if (path / STATE).is_file() and (path / CHECKSUMS).is_file():
+        progress = Checkpoint(path).state().progress
+        step, own = progress.step, progress.loss_watch.divergence
+    elif run and path.name == "final":
+        recorded = run.results("train").get("divergence")
+        step, own = run.finished_at() or 0, Divergence.model_validate(recorded) if recorded else None
+    else:
+        return None
+    latest = run.progress().loss_watch.divergence if run else None  # which may have shown only after that was saved
+    return next((each for each in (own, latest) if each and not each.recovered and each.step <= step), None)
 
 
 def branch_point(name: str) -> Checkpoint:

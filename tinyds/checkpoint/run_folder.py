@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from tinyds.checkpoint.directory import CheckpointDirectory
 from tinyds.checkpoint.divergence import Divergence, LossWatch
 from tinyds.checkpoint.final import FinalModel
 from tinyds.checkpoint.retention import Retention
+from tinyds.checkpoint.settings_files import SettingsFiles
 from tinyds.checkpoint.shared_disk import require_shared
 from tinyds.checkpoint.state import Progress
 from tinyds.config.ds_config.recorded import untranslated
@@ -20,11 +22,11 @@ from tinyds.config.reading import read_mapping, to_yaml
 from tinyds.config.resolve import load_config
 from tinyds.distributed import World
 from tinyds.errors import UserError, explained
-from tinyds.files import unused_path, write_json, write_text
+from tinyds.files import to_json, unused_path, write_text
 from tinyds.locks import LockHeld, locked
 from tinyds.report import console
 from tinyds.report.metrics import read_metrics
-from tinyds.storage.urls import StorageUrl, is_storage_url
+from tinyds.storage.urls import StorageUrl, is_storage_url, url_of
 
 RESULT_KINDS = ("train", "eval", "test")
 _LOG_BYTES_REPLAYED = 4_000_000  # about 10,000 lines
@@ -46,6 +48,7 @@ class RunFolder:
         self.ending = Path(os.environ.get("TINYDS_ENDING_FILE") or self.path / ".tinyds-ended")
         self.checkpoints = CheckpointDirectory(self.path / "checkpoints")
         self._marker = self.path / ".tinyds-run"
+        self._settings_files = SettingsFiles(self.config, self.ds_config)
 
     @property
     def is_run(self) -> bool:
@@ -64,11 +67,7 @@ class RunFolder:
         if ds_config:
             sections["ds_config"] = untranslated(ds_config)
         text = to_yaml(sections)
-        write_text(self.config, text)
-        if ds_config:
-            write_json(self.ds_config, ds_config)
-        else:
-            self.ds_config.unlink(missing_ok=True)
+        self._settings_files.write(text, f"{to_json(ds_config, indent=2)}\n" if ds_config else "")
         return text
 
     def settings(self) -> dict[str, Any]:
@@ -147,7 +146,13 @@ class RunFolder:
     def _claim(self, lock: contextlib.ExitStack) -> str:
         ours = [self.config, self.ds_config, self.metrics, self.tensorboard, self.final, self.checkpoints.path]
         ours += [self.results_file(kind) for kind in RESULT_KINDS]
-        if not self.is_run and (taken := [path.name for path in ours if path.exists()]):
+        if self.checkpoints.path.is_symlink() and not self.checkpoints.path.exists():
+            raise UserError(
+                f"{self.checkpoints.path} is a link to {self.checkpoints.path.readlink()}, which is not there. Mount "
+                "that disk, or mend the link."
+            )
+        taken = [path.name for path in ours if path.is_file() or (path.is_dir() and any(path.iterdir()))]
+        if taken and not self._has_begun():
             raise UserError(
                 f"{self.path} is not a tinyds run, and training would overwrite its {', '.join(taken)}. "
                 "Choose another training.output_dir."
@@ -159,13 +164,29 @@ class RunFolder:
             write_text(self._marker, token)
         except LockHeld:
             raise UserError(
-                f"another job is training in {self.path}. Stop it (touch {self.stop_file}), or choose another "
-                "training.output_dir."
+                f"another job is training in {self.path}. Stop it (touch {shlex.quote(str(self.stop_file))}), or "
+                "choose another training.output_dir."
             ) from None
         except OSError as error:
             raise UserError(str(explained(error, f"write in {self.path}, which is training.output_dir"))) from error
         self.checkpoints.clear_unfinished()
         return token
+
+    def _has_begun(self) -> bool:
+        """Whether training has written here. The marker alone is also left by a command that was refused."""
+        has_checkpoints = self.checkpoints.steps() or self.checkpoints.set_aside()
+        return self.is_run and bool(has_checkpoints or self.finished_at() or self._settings_files.were_recorded)
+
+    def has_lost_its_checkpoints(self) -> bool:
+        """Whether the run has saved, and yet has no checkpoint. In object storage, the store has the last word."""
+        if self.checkpoints.steps() or url_of(self.path):
+            return False
+        has_paused = self.ending.is_file() and self.ending.read_text() != "stall" and self.metrics.exists()
+        return has_paused or self.checkpoints.saved_marker.exists()
+
+    def forget_checkpoints(self) -> None:
+        self.ending.unlink(missing_ok=True)
+        self.checkpoints.saved_marker.unlink(missing_ok=True)
 
     def replace_final(self, step: int, metadata: Mapping[str, bytes]) -> None:
         """Make the checkpoint of `step` the final model. An earlier one is kept beside it, with its results."""

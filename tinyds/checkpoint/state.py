@@ -62,6 +62,7 @@ class TrainerState(BaseModel):
     position: DataPosition = DataPosition()  # at which the run started
     lineage: list[Ancestor] = []  # oldest first
     source: dict[str, str] = {}  # for the user's own model: the SHA-256 of each source file
+    behaviour: list[float] = []  # likewise: figures of what the untrained model computes
     shapes: dict[str, list[int]] = {}  # likewise: of each parameter that is trained
 
     def model_changes(self, model: dict[str, Any]) -> list[str]:

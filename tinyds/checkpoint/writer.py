@@ -143,3 +143,4 @@ class CheckpointWriter:
         flush_to_disk(partial)
         partial.rename(partial.with_suffix(""))
         flush_to_disk(partial.parent)
+        self._directory.saved_marker.touch()

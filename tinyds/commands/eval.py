@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
         seq_len=args.seq_len,
         best=args.best,
         trust_remote_code=args.trust_remote_code,
+        allow=args.allow,
     )
     if args.json:
         options.print_json(results)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gguf-type", choices=list(api.GGUF_TYPES), help="write model.gguf in this type (default: that of --dtype)"
     )
     parser.add_argument("--push", metavar="REPO", help="upload the folder to this Hub repository")
-    parser.add_argument("--public", action="store_true", help="if --push creates the repository, make it public")
+    parser.add_argument("--public", action="store_true", help="let --push create a public repository, or upload to one")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -63,6 +63,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--best", action="store_true", help="use the run's checkpoint with the lowest validation loss")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
+    add_allow(parser)
 
 
 def print_json(value: Any) -> None:

@@ -9,4 +9,8 @@ add_arguments = options.add_settings
 
 
 def run(args: argparse.Namespace) -> None:
-    api.train(options.overrides_from(args), config=args.config, ds_config=args.ds_config)
+    result = api.train(options.overrides_from(args), config=args.config, ds_config=args.ds_config)
+    if result.finished and result.diverged:
+        from tinyds.checkpoint.divergence import Diverged
+
+        raise Diverged(f"{result.run} ended with a diverged model.")

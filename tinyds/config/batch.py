@@ -69,6 +69,8 @@ def _over_data_ranks(config: Config, ranks: int, called: str, seq_len: int, kept
     largest_micro = micro or max(1, MICRO_BATCH_TOKENS // seq_len)
 
     if total and config.stated("training.global_batch_size"):
+        if micro and config.sources["training.per_device_train_batch_size"].is_record:
+            micro = None  # what fitted that run is only an upper limit, since it may have had fewer ranks
         return _exactly(total, micro, accumulation, ranks, called, largest_micro)
     if kept:
         if kept % ranks:

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from tinyds.allow import Refusal
 from tinyds.config.reading import parse_yaml
 from tinyds.config.schema import Settings, described
 from tinyds.config.trainer_keys import translate_trainer_keys
 from tinyds.config.values import path_as_text, unquoted
-from tinyds.errors import UserError, did_you_mean
+from tinyds.errors import UserError, nearest
 
 KEYS = [setting.key for setting in described()]
 # These keep their text as typed. On the command line it is not even YAML, unless it opens with the given bracket.
@@ -38,6 +40,17 @@ class Layer:
     stated: bool = True  # false for what the user did not write: defaults, presets, DeepSpeed's defaults
     warnings: list[str] = field(default_factory=list)
     ds_config: Mapping[str, Any] | None = None  # the content of its ds_config section
+    against_pushing: list[Refusal] = field(default_factory=list)
+    record: Path | None = None  # the file, if it is the config.yaml that a run recorded
+
+    @property
+    def is_record(self) -> bool:
+        return self.record is not None
+
+    @property
+    def spells_out_every_setting(self) -> bool:
+        """Only a run's record has all three of these, since they are mostly null."""
+        return self.values.keys() >= {"model.config", "model.pretrained", "training.max_tokens"}
 
 
 def shown(value: Any) -> str:
@@ -61,11 +74,15 @@ def layer_of(content: Mapping[str, Any], origin: str, stated: bool = True) -> La
         else:
             raise UserError(f"{origin}: {name} is a section, so it takes keys, such as {_example(name)}.")
     values = {key: _as_meant(key, value) for key, value in values.items()}
+    refusals = []
+    if values.get("training.hub_token") not in (None, "", "<HUB_TOKEN>"):  # which Trainer writes in place of one
+        problem = f"{origin} has a training.hub_token, which tinyds does not read, so another token would push"
+        refusals.append(Refusal("ignored-setting", problem, "Remove it, and set HF_TOKEN or run `hf auth login`"))
     values, warnings = translate_trainer_keys(values, origin)
     for key in values:
         if key not in KEYS and not key.startswith("model."):
             raise UserError(f"{origin}: unknown setting {key}.{suggestion(key)}")
-    return Layer(origin, values, stated, warnings, ds_config)
+    return Layer(origin, values, stated, warnings, ds_config, refusals)
 
 
 def _as_meant(key: str, value: Any) -> Any:
@@ -82,8 +99,13 @@ def suggestion(key: str) -> str:
         initials = "".join(word[0] for word in its_name.split("_"))  # lr for learning_rate
         if name in (its_name, initials):
             return f" Did you mean {known}?"
-    sections = [] if "." in key else list(Settings.model_fields)
-    return did_you_mean(key, [*KEYS, *sections]) or " `tinyds train --help` lists the settings."
+    # The section is left out of the comparison, or it would make any two names look alike.
+    by_name = {known.partition(".")[2]: known for known in KEYS}
+    if "." not in key:
+        by_name |= {section: section for section in Settings.model_fields}
+    if close := nearest(name, by_name):
+        return f" Did you mean {by_name[close]}?"
+    return " `tinyds train --help` lists the settings."
 
 
 def _example(section: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tinyds.allow import Refusal
 from tinyds.config import depth
 from tinyds.config.ds_config.differences import differences
 from tinyds.config.ds_config.file import DsConfig
@@ -20,7 +21,7 @@ from tinyds.config.schema import ACTIVATION_FIELDS, Settings
 from tinyds.config.values import storage_url
 from tinyds.errors import UserError, did_you_mean
 from tinyds.files import bundled
-from tinyds.storage.urls import StorageUrl
+from tinyds.storage.urls import StorageUrl, with_urls
 
 PRESETS = Path(__file__).parent.parent / "presets"
 DEFAULT = "default"
@@ -32,14 +33,20 @@ LENGTH_KEYS = (
     "training.num_train_epochs",
 )
 _DEPTH = "model.depth"
+SCHEDULER = "training.lr_scheduler_type"
 _ENGINE = "training.engine"
+_OUTPUT_DIR = "training.output_dir"
 _LEARNING_RATE = "training.learning_rate"
 _GLOBAL_BATCH = "training.global_batch_size"
 _MICRO_BATCH = "training.per_device_train_batch_size"
 _ACCUMULATION = "training.gradient_accumulation_steps"
 BATCH_KEYS = (_GLOBAL_BATCH, _MICRO_BATCH, _ACCUMULATION)
 _ACTIVATION_KEYS = {f"model.{name}" for name in ACTIVATION_FIELDS}
+_ROPE_KEYS = ("model.rope_parameters", "model.rope_scaling")
 _CODE_KEYS = ("model.module", "model.blocks_module", "model.head_module", "model.trust_remote_code")
+# Where a run publishes is its own affair: a branch would replace its parent's model.
+_NOT_INHERITED = ("training.push_to_hub", "training.hub_model_id", "training.hub_private_repo")
+
 _DEFAULTS = {
     "model.model_type": "llama",
     "model.hidden_size": 128,
@@ -59,6 +66,7 @@ class Config:
     settings: Settings
     ds_config: DsConfig | None
     warnings: list[str]
+    refusals: list[Refusal]
     sources: dict[str, Layer]  # the layer that each `section.key` came from
 
     def origin(self, key: str) -> str:
@@ -83,6 +91,9 @@ def load_config(
 ) -> Config:
     presets, files = _read_configs(configs)
     command_line = layer_of(overrides or {}, "the command line")
+    for file in files:
+        if file.record and not _is_for_the_same_run(file, [*files, command_line]):
+            _drop_publishing(file)
     ds = _read_ds_config(ds_config) if ds_config else _ds_config_section([*files, command_line])
     ds_layers = []
     if ds:
@@ -104,6 +115,8 @@ def load_config(
     if ds:
         peak = _validate(sources).training.learning_rate
         _apply_where_unstated(Layer(ds.origin, minimum_ratios(ds, peak)), sources)
+        _warm_up_if_asked(sources, ds_layers[0])
+    _add_up_allowed([*files, command_line], sources)
 
     settings = _validate(sources)
     if ds is None and settings.training.engine == "zero":
@@ -114,7 +127,9 @@ def load_config(
             for file in files
             if lacks_its_ds_config(file)
         ]
-    config = Config(settings, ds, warnings, sources)
+    refusals = [each for layer in (*files, command_line) for each in layer.against_pushing]
+    refusals = refusals if settings.training.push_to_hub else []
+    config = Config(settings, ds, warnings, refusals, sources)
     return dataclasses.replace(config, warnings=warnings + _review_ds_config(config))
 
 
@@ -143,16 +158,55 @@ def _read_configs(names: Sequence[str | Path]) -> tuple[list[Layer], list[Layer]
     presets, files = [], []
     for name in names:
         path, is_preset = _find(str(name), PRESETS, ".yaml")
-        content = read_mapping(path, TEXT_KEYS)
+        content = dict(read_mapping(path, TEXT_KEYS))
+        copied = content.pop("preset", None)
         if is_preset:
             presets.append(layer_of(content, f"preset {path.stem}", stated=False))
-        else:
-            files.append(layer_of(content, str(name)))
-            take_ds_config_from_beside(files[-1], path)
-            is_a_runs_own = path.name == "config.yaml" and path.with_name(".tinyds-run").exists()
-            if is_a_runs_own and _GLOBAL_BATCH in files[-1].values:  # so that it serves for any number of ranks
-                files[-1].values.pop(_ACCUMULATION, None)
+            continue
+        file = layer_of(content, str(name))
+        take_ds_config_from_beside(file, path)
+        if copied is not None:
+            presets.append(_split_off_preset(str(copied), file))
+        if file.spells_out_every_setting or (path.name == "config.yaml" and path.with_name(".tinyds-run").exists()):
+            file.record = path
+            _serve_any_ranks(file)
+        files.append(file)
     return presets, files
+
+
+def _split_off_preset(name: str, copy: Layer) -> Layer:
+    """Take out of a copy of a preset the values that are still the preset's, so that its rules scale them."""
+    if name not in preset_names():
+        raise UserError(f"{copy.origin}: preset must be one of {', '.join(preset_names())}, not {name}.")
+    (preset,), _ = _read_configs([PRESETS / f"{name}.yaml"])
+    preset.values = {key: value for key, value in preset.values.items() if copy.values.get(key, ...) == value}
+    copy.values = {key: value for key, value in copy.values.items() if key not in preset.values}
+    return preset
+
+
+def _serve_any_ranks(record: Layer) -> None:
+    """Drop the values of a run's record that only follow from the number of ranks that it had."""
+    if _GLOBAL_BATCH in record.values:
+        record.values.pop(_ACCUMULATION, None)
+    if record.values.get(_ENGINE) == "single":
+        del record.values[_ENGINE]
+
+
+def _drop_publishing(record: Layer) -> None:
+    for key in _NOT_INHERITED:
+        record.values.pop(key, None)
+    if isinstance(allowed := record.values.get("training.allow"), list):
+        record.values["training.allow"] = [name for name in allowed if name != "publish-source"]
+
+
+def _is_for_the_same_run(record: Layer, layers: list[Layer]) -> bool:
+    """Whether the layers train in the folder of the run that wrote `record`."""
+    assert record.record
+    folders = [str(layer.values[_OUTPUT_DIR]) for layer in layers if _OUTPUT_DIR in layer.values]
+    own = (str(record.values.get(_OUTPUT_DIR)), with_urls(str(record.record.parent)))
+    return not folders or any(
+        Path(folders[-1]).expanduser().resolve() == Path(each).expanduser().resolve() for each in own
+    )
 
 
 def _read_ds_config(name: str | Path) -> DsConfig:
@@ -179,8 +233,7 @@ def _review_ds_config(config: Config) -> list[str]:
     review = KeyReview(config.ds_config)
     if review.errors and training.engine in ("auto", "zero"):
         raise UserError(review.errors[0])
-    unlike_deepspeed = differences(config.ds_config, training, config.stated("training.lr_scheduler_type"))
-    return [*review.errors, *review.warnings, *unlike_deepspeed]
+    return [*review.errors, *review.warnings, *differences(config.ds_config, training)]
 
 
 def _find(name: str, folder: Path, suffix: str) -> tuple[Path, bool]:
@@ -236,6 +289,8 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
             displaced.discard(_GLOBAL_BATCH)
     if given & _ACTIVATION_KEYS:
         displaced.update(_ACTIVATION_KEYS)
+    if any("rope_theta" in f"{key} {layer.values[key]}" for key in given if key.startswith(_ROPE_KEYS)):
+        displaced.add("model.rope_theta")
     if _DEPTH in changed:
         displaced.update(depth.SHAPE_KEYS)
     if given & {"model.config", "model.pretrained"} or "model.model_type" in changed:
@@ -280,6 +335,21 @@ def _overridden_presets(
         if source in presets and (key not in after or after[key].values[key] != source.values[key])
     ]
     return [f"{layer.origin} overrides {', '.join(lost)}."] if lost else []
+
+
+def _warm_up_if_asked(sources: dict[str, Layer], ds_implied: Layer) -> None:
+    """Give a stated warmup to the constant learning rate of a ds_config that has no scheduler."""
+    warmup = sources.get("training.warmup_steps")
+    if sources.get(SCHEDULER) is ds_implied and warmup and warmup.stated:
+        ds_implied.values[SCHEDULER] = "constant_with_warmup"
+
+
+def _add_up_allowed(layers: list[Layer], sources: dict[str, Layer]) -> None:
+    """Let --allow add to the names that a file lists, where any other setting would replace the file's."""
+    key = "training.allow"
+    if key in sources:
+        names = [name for layer in layers if key in layer.values for name in _validate({key: layer}).training.allow]
+        sources[key] = Layer(sources[key].origin, {key: names})
 
 
 def _apply_depth(sources: dict[str, Layer]) -> None:

@@ -163,7 +163,7 @@ class TrainingSettings(_Section):
     optim: Literal["adamw", "muon"] = "adamw"
     """The optimizer. muon trains the blocks' matrices with Muon, and the rest with AdamW."""
     learning_rate: NonNegative = 2e-3
-    """The peak learning rate."""
+    """The peak learning rate. Left unstated, it is lowered for model.pretrained."""
     weight_decay: NonNegative = 0.1
     """Decoupled weight decay, on matrices and embeddings but not on norms and biases."""
     embedding_weight_decay: NonNegative | None = None
@@ -270,7 +270,7 @@ class TrainingSettings(_Section):
     hub_model_id: Name | None = None
     """The repository to upload to. Unset: the run folder's name, in your account."""
     hub_private_repo: bool = True
-    """Whether a repository that the upload creates is private."""
+    """The upload creates a private repository, and refuses a public one."""
 
 
 class Settings(_Section):

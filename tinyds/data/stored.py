@@ -1,6 +1,7 @@
 """Packed data in object storage. Each node fetches a shard once, verifies it, and keeps it in its cache."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,8 @@ def fetch_metadata(url: StorageUrl) -> Mirror:
     if MANIFEST not in mirror.objects:
         is_unfinished = mirror.markers and not mirror.objects
         way_out = "Its upload is not complete: wait, or run that prep again" if is_unfinished else "Check the URL"
-        raise UserError(f"no packed data in {url}. {way_out}, or run `tinyds prep YOUR_TEXT --out {url}`.")
+        command = f"tinyds prep YOUR_TEXT --out {shlex.quote(str(url))}"
+        raise UserError(f"no packed data in {url}. {way_out}, or run `{command}`.")
     mirror.drop_stale()
     mirror.fetch([MANIFEST])
     shards = {shard.file for split in read_manifest(mirror.path).splits.values() for shard in split.shards}

@@ -111,25 +111,22 @@ def _ids_carry_over(source: Tokenizer, target: Tokenizer) -> bool:
     return True
 
 
-def overruled_class_warnings(folder: Path, config: Any) -> list[str]:
-    """Warn if AutoTokenizer will encode otherwise once the tokenizer in `folder` lies beside this model's config."""
+def is_overruled_beside(config: Any, folder: Path) -> bool:
+    """Whether AutoTokenizer will work otherwise once the tokenizer in `folder` lies beside this model's config."""
     from transformers import AutoTokenizer
     from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
+    def round_trip(tokenizer: Tokenizer) -> Any:
+        ids = tokenizer(list(PROBES))["input_ids"]
+        return ids, tokenizer.batch_decode(ids)
+
     if config.model_type not in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
-        return []
+        return False
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        overruled = tokenizer(list(PROBES))["input_ids"]
+        overruled = round_trip(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False))
     except Exception:  # the model's class cannot even read this kind of vocabulary
-        overruled = None
-    if overruled == open_tokenizer(folder)(list(PROBES))["input_ids"]:
-        return []
-    return [
-        f"beside a {config.model_type} model, AutoTokenizer always uses that model's own tokenizer class, which "
-        f"encodes otherwise than {folder}. Open this run's tokenizer with {PLAIN_CLASS}.from_pretrained, or choose "
-        "another model.model_type."
-    ]
+        return True
+    return overruled != round_trip(open_tokenizer(folder))
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:

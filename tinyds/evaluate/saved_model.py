@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.locate import locate_model, run_of
 from tinyds.checkpoint.model_tokenizer import open_models_tokenizer
 from tinyds.config.batch import MICRO_BATCH_TOKENS
@@ -42,12 +43,13 @@ def score_model(
     seq_len: int | None,
     best: bool,
     trust_remote_code: bool,
+    guard: Guard,
     world: World,
 ) -> dict[str, Any]:
     """Score a model on tasks, on a split, or on both. With tasks, a split is scored only if it or data is named."""
     source = locate_model(model, best)
     tasks = read_tasks(task_sources)
-    saved = open_model(source, trust_remote_code, console.warn)
+    saved = open_model(source, trust_remote_code, guard)
     traits = saved.traits()
     attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
     inference = Inference(Objective(saved.model, traits.head, attention).to(world.device), world)
@@ -57,7 +59,7 @@ def score_model(
     with fast_matrix_products(world.device, tf32=False):
         if data or split or not tasks:
             results |= _score_split(
-                inference, source, saved.config, traits, data, split or "validation", seq_len, batch_tokens
+                inference, source, saved.config, traits, data, split or "validation", seq_len, batch_tokens, guard
             )
         if tasks:
             context = _task_context(saved, seq_len)
@@ -84,6 +86,7 @@ def _score_split(
     split: str,
     seq_len: int | None,
     batch_tokens: int,
+    guard: Guard,
 ) -> dict[str, Any]:
     """A run's model takes the run's data, sequence length and masking by default."""
     run = run_of(source)
@@ -92,8 +95,9 @@ def _score_split(
     if not corpus.streams(split):
         raise corpus.primary.missing_split(split)
     tokenizer = checks.tokenizer_of(corpus)
-    for warning in [*corpus.warnings, *checks.check_models_tokenizer(source, corpus.primary, tokenizer)]:
+    for warning in corpus.warnings:
         console.warn(warning)
+    checks.check_models_tokenizer(source, corpus.primary, tokenizer, guard)
     if config.vocab_size < corpus.primary.manifest.vocab_size:
         way_out = _WITHOUT_THE_NEW_TOKENS if corpus.primary.is_chat else "Pack it with the model's tokenizer."
         raise UserError(f"{corpus.primary.path} has more token ids than {source}. {way_out}")

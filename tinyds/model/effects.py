@@ -60,13 +60,13 @@ def ineffective(
     read: Collection[str],
     build: Callable[[dict[str, Any]], ModelConfig],
 ) -> list[str]:
-    """A warning for each stated field that has no effect. `build` makes the config from other stated fields."""
+    """Describe each stated field that has no effect. `build` makes the config from other stated fields."""
 
     def is_read(path: tuple[str, ...]) -> bool:
         return all(name in read for name in path)
 
     fields = dict(_leaves(fields_of(config)))
-    warnings = []
+    found = []
     for path, value in _leaves(stated):
         own_path = (config.attribute_map.get(path[0], path[0]), *path[1:])
         is_kept = own_path in fields and _same(fields[own_path], value)
@@ -81,11 +81,11 @@ def ineffective(
         if restates_a_default or any(map(is_read, changed)):
             continue
         outcome = f", and has {shown(fields[own_path])}" if own_path in fields and not is_kept else ""
-        warnings.append(
+        found.append(
             f"model.{'.'.join(path)}={shown(value)} has no effect: with these settings, a {config.model_type} model "
-            f"does not use it{outcome}."
+            f"does not use it{outcome}"
         )
-    return warnings
+    return found
 
 
 def _leaves(fields: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig
 
+from tinyds.allow import Guard
 from tinyds.config.reading import read_mapping
 from tinyds.errors import UserError, first_line
 
@@ -46,12 +47,15 @@ def needs_trust(source: str, what: str) -> str:
     return f"{source} brings {what}, which is not run unless you allow it. If you trust it, add --trust-remote-code."
 
 
-def check_class(source: str, stock_class: str) -> list[str]:
-    """Refuse to use a stock class in place of another that `source` brings. Warn if that may be happening."""
+def check_class(source: str, stock_class: str, guard: Guard) -> None:
+    """Refuse to use a stock class in place of another that `source` brings, or was saved from."""
     if own_class := own_class_of(source):
         if own_class.rpartition(".")[2] != stock_class:
             raise UserError(needs_trust(source, f"its own class, {own_class}"))
-        return [f"{source} brings its own {stock_class}, but without --trust-remote-code transformers' is used."]
-    described = config_file_of(source).get("architectures") or []
-    unknown = [name for name in map(str, described) if not hasattr(transformers, name)]
-    return [f"{source} was saved from a {name}, and is opened as a {stock_class}." for name in unknown]
+        problem = f"{source} brings its own {stock_class}, which may differ from transformers'"
+        guard.refuse("stock-class", problem, "If you trust its code, add --trust-remote-code")
+        return
+    for name in map(str, config_file_of(source).get("architectures") or []):
+        if not hasattr(transformers, name) and name.lower() != stock_class.lower():
+            problem = f"{source} was saved from a {name}, and would be opened as a {stock_class}"
+            guard.refuse("stock-class", problem, "Name that class with model.module")

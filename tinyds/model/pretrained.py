@@ -2,8 +2,9 @@
 
 import filecmp
 import json
+import pickle
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -11,11 +12,12 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
+from tinyds.allow import Guard
 from tinyds.errors import UserError, first_line
-from tinyds.model.config import pretrained_config
+from tinyds.model.config import ModelConfig, pretrained_config
 from tinyds.model.experts import experts_implementation
 from tinyds.model.files import check_class, needs_trust, own_class_of
-from tinyds.model.skeleton import Model, anatomy_of, saved_buffers
+from tinyds.model.skeleton import Model, anatomy_of, saved_buffers, skeleton
 from tinyds.model.weights import NamedTensors
 
 # Masks and tables that older releases of transformers stored, and that a model now computes.
@@ -96,8 +98,8 @@ def _with_rows_for_new_tokens(stored: torch.Tensor, shape: torch.Size, model: Mo
 
 
 @torch.no_grad()
-def load_into(model: Model, source: str, may_lack: bool) -> list[str]:
-    """Load saved weights into a user's own model. Returns warnings that name any left over, or missing."""
+def load_into(model: Model, source: str, may_lack: bool) -> tuple[list[str], list[str]]:
+    """Load saved weights into a user's own model. Returns the names of those that are missing, and left over."""
     stored, state = StoredWeights(source), model.state_dict(keep_vars=True)
     loaded = set()
     for name, tensor in state.items():
@@ -109,31 +111,32 @@ def load_into(model: Model, source: str, may_lack: bool) -> list[str]:
             loaded.add(tensor)
     missing = [name for name, tensor in state.items() if tensor not in loaded]
     if missing and not (may_lack and loaded):
-        raise UserError(f"{source} lacks the weights {_listed(missing)}, in safetensors files.")
-    warnings = [f"{source} lacks {_listed(missing)}, which start as the constructor leaves them."] if missing else []
-    return warnings + _about_unused(model, source, stored.unused_by(model))
+        raise UserError(f"{source} lacks the weights {listed(missing)}, in safetensors files.")
+    return missing, _without_stored_buffers(stored.unused_by(model))
 
 
 def unused_weights(model: Model, source: str) -> list[str]:
-    """A warning that names the weights of `source` that the skeleton `model` would leave out, if there are any."""
+    """The names of the weights of `source` that the skeleton `model` would leave out."""
     stored = StoredWeights(source)
     if stored.covers(model):
-        return _about_unused(model, source, stored.unused_by(model))
+        return _without_stored_buffers(stored.unused_by(model))
     loaded, unused = _loaded_by_transformers(source, "auto")
     kept = model.state_dict().keys()
-    return _about_unused(model, source, [*unused, *(name for name, _ in loaded.named_parameters() if name not in kept)])
+    return _without_stored_buffers([*unused, *(name for name, _ in loaded.named_parameters() if name not in kept)])
 
 
-def load_pretrained(source: str, warn: Callable[[str], None], dtype: torch.dtype = torch.float32) -> Model:
-    """Load a saved model whole. `warn` is told of any weights that are left out."""
+def load_pretrained(source: str, guard: Guard, dtype: torch.dtype = torch.float32) -> Model:
+    """Load a saved model whole."""
     stored = StoredWeights(source)
     model, unused = _loaded_by_transformers(source, dtype)
     with torch.no_grad():  # some architectures' initialization rescales a weight even after it was loaded
         for name, parameter in model.named_parameters():
             if stored_name := stored.name_for(model, name):
                 parameter.copy_(stored.tensor(stored_name))
-    for warning in (*check_class(source, type(model).__name__), *_about_unused(model, source, unused)):
-        warn(warning)
+    if has_distinct_head(model.config, stored):
+        model.config.tie_word_embeddings = False  # transformers has kept the two apart, and so must a later reader
+    check_class(source, type(model).__name__, guard)
+    refuse_unused(model, source, _without_stored_buffers(unused), guard)
     return model
 
 
@@ -149,26 +152,53 @@ def _loaded_by_transformers(source: str, dtype: torch.dtype | str) -> tuple[Mode
             ignore_mismatched_sizes=True,  # so that they are reported by name
             **experts_implementation(pretrained_config(source)),
         )
-    except (OSError, ValueError, RuntimeError) as error:
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"cannot load the weights of {source}: its file holds pickled objects, which could run code. Save its "
+            "state dict alone, as safetensors."
+        ) from error
+    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"cannot load the weights of {source}: {first_line(error)}.") from error
     if report["missing_keys"]:
-        raise UserError(f"{source} lacks the weights {_listed(report['missing_keys'])}.")
+        raise UserError(f"{source} lacks the weights {listed(report['missing_keys'])}.")
     if mismatched := [name for name, *_ in report["mismatched_keys"]]:
-        raise UserError(f"in {source}, the shapes of {_listed(mismatched)} are not those that its config.json gives.")
+        raise UserError(f"in {source}, the shapes of {listed(mismatched)} are not those that its config.json gives.")
     return model, list(report["unexpected_keys"])
 
 
-def _about_unused(model: Model, source: str, names: list[str]) -> list[str]:
-    unused = [name for name in names if not any(re.search(pattern, name) for pattern in _STORED_BUFFERS)]
-    if not unused:
-        return []
-    found = f"{source} has weights that this {type(model).__name__} does not use: {_listed(unused)}."
+def has_distinct_head(config: ModelConfig, stored: StoredWeights) -> bool:
+    """Whether a config says that the head is tied to the embeddings, and yet the weights hold one that differs."""
+    if not getattr(config, "tie_word_embeddings", False):
+        return False
+    model = skeleton(config, {})
+    head = model.get_output_embeddings()
+    names = [name for name, each in model.named_parameters(remove_duplicate=False) if head and each is head.weight]
+    if stored.files:
+        tensors = [stored.tensor(each) for name in names if (each := stored.name_for(model, name))]
+    else:
+        state = _loaded_by_transformers(stored.source, "auto")[0].state_dict()
+        tensors = [state[name] for name in names]
+    return any(not torch.equal(tensors[0], other) for other in tensors[1:])
+
+
+def _without_stored_buffers(names: list[str]) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in _STORED_BUFFERS)]
+
+
+def about_unused(model: Model, source: str, names: list[str]) -> str:
+    return f"{source} has weights that this {type(model).__name__} does not use: {listed(names)}"
+
+
+def refuse_unused(model: Model, source: str, names: list[str], guard: Guard) -> None:
+    if not names:
+        return
+    problem = about_unused(model, source, names)
     if (own_class := own_class_of(source)) and not anatomy_of(model):
-        raise UserError(f"{found} {needs_trust(source, f'its own class, {own_class}')}")
-    return [found]
+        raise UserError(f"{problem}. {needs_trust(source, f'its own class, {own_class}')}")
+    guard.refuse("unused-weights", problem, "Check that its config.json, or your class, describes the saved model")
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = len(ordered) - _NAMES_SHOWN
     return ", ".join(ordered[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tinyds.allow import Guard
 from tinyds.config.schema import ModelSettings
 from tinyds.errors import UserError
 from tinyds.model.config import ModelConfig, context_of, pretrained_config
@@ -13,7 +14,7 @@ from tinyds.model.own.build import OwnModel, config_class_of
 from tinyds.model.own.code import users_traceback
 from tinyds.model.own.saved import RECORD_KEY, code_of, record_in
 from tinyds.model.own.spec import own_spec
-from tinyds.model.pretrained import load_into, load_pretrained
+from tinyds.model.pretrained import about_unused, load_into, load_pretrained, refuse_unused
 from tinyds.model.probe import Traits, probe
 from tinyds.model.skeleton import Model, skeleton
 
@@ -28,12 +29,12 @@ class SavedModel:
     context: int | None  # for generating. A module with no limit of its own keeps to the length that it was trained on
 
 
-def open_model(source: str, trust_remote_code: bool, warn: Callable[[str], None]) -> SavedModel:
+def open_model(source: str, trust_remote_code: bool, guard: Guard) -> SavedModel:
     code = code_of(source, trust_remote_code)
     if code is None:
         config = pretrained_config(source)
         return SavedModel(
-            load_pretrained(source, warn), config, lambda: probe(skeleton(config, {})), context_of(config)
+            load_pretrained(source, guard), config, lambda: probe(skeleton(config, {})), context_of(config)
         )
 
     record, fields = record_in(source), config_file_of(source)
@@ -49,8 +50,8 @@ def open_model(source: str, trust_remote_code: bool, warn: Callable[[str], None]
     # A padded head scores more ids than the embedding may have, so the trial keeps to the first few.
     spec = own_spec(ModelSettings(**parts), own, min(fields["vocab_size"], 100), seq_len)
     model = spec.skeleton().eval()
-    for warning in load_into(model, source, may_lack=False):
-        if record:  # the code has built another model than the one that was saved
-            raise UserError(warning)
-        warn(warning)
+    _, unused = load_into(model, source, may_lack=False)
+    if unused and record:  # the code has built another model than the one that was saved
+        raise UserError(f"{about_unused(model, source, unused)}.")
+    refuse_unused(model, source, unused, guard)
     return SavedModel(model, spec.config, lambda: spec.traits, context_of(spec.config) or seq_len)

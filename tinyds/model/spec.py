@@ -46,6 +46,8 @@ class ModelSpec:
     fields_read: frozenset[str]  # those of the config that building or running the model looks at
     own: OwnModel | None = None  # for a model whose code is the user's
     anatomy: Anatomy | None = None  # likewise
+    updated_buffers: tuple[str, ...] = ()  # likewise: those that each forward pass changes anew
+    behaviour: tuple[float, ...] = ()  # likewise: figures that tell its function from another
 
     @classmethod
     def of(cls, settings: ModelSettings, config: ModelConfig) -> "ModelSpec":

@@ -1,8 +1,10 @@
 """What a run takes over from the checkpoint that it branches from, and what it may change."""
 
 import dataclasses
+import math
 from typing import Any
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.state import Ancestor, TrainerState
 from tinyds.config.batch import whole_steps
 from tinyds.config.resolve import Config
@@ -13,7 +15,6 @@ from tinyds.model.fields import ROPE
 from tinyds.model.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
 from tinyds.plan.plan import DataPlan, Start
-from tinyds.plan.recipe import CHAT_ORIGIN
 
 _JUMP = 1.25  # a learning rate that changes by more than this factor at a resume gets a warning
 
@@ -55,9 +56,13 @@ def schedule_of(saved: TrainerState) -> Schedule:
 
 
 def model_changes(saved: TrainerState, model: ModelSpec, start: Start) -> list[str]:
-    """How the model differs from the saved one. A new branch may change its context, unless positions are learnt."""
+    """How the model differs from the saved one. A new branch may change its context. Learnt positions can only grow."""
     identity = model.identity()
     has_learnt_positions = list(model.roles.values()).count("embedding") > 1
+    if start.is_new_branch and has_learnt_positions and not model.own:
+        name = model.config.attribute_map.get(CONTEXT_FIELDS[0], CONTEXT_FIELDS[0])
+        if identity.get(name, 0) > saved.model.get(name, math.inf):
+            del identity[name]
     if start.is_new_branch and not has_learnt_positions:
         identity = {name: value for name, value in identity.items() if name not in (*CONTEXT_FIELDS, ROPE)}
     return saved.model_changes(identity)
@@ -85,27 +90,24 @@ def cooldown(steps: int, start: Start) -> dict[str, Any]:
     }
 
 
-def learning_rate_warnings(config: Config, schedule: Schedule, saved: TrainerState | None) -> list[str]:
+def check_learning_rate(config: Config, schedule: Schedule, saved: TrainerState, guard: Guard) -> None:
+    """Refuse a learning rate that a cooldown would ignore, and warn if the rate jumps where the run goes on."""
     key, settings = "training.learning_rate", config.settings
-    if saved is None:
-        if settings.model.pretrained and not config.stated(key) and config.origin(key) != CHAT_ORIGIN:
-            return [
-                f"the learning rate of {schedule.learning_rate:g} ({config.origin(key)}) suits training from scratch, "
-                f"and may undo what {settings.model.pretrained} has learnt. Set {key}; a tenth of that is a fair start."
-            ]
-        return []
     step, before = saved.progress.step, schedule_of(saved)
     if step >= schedule.max_steps:
-        return []
+        return
     if settings.training.cooldown_steps:
         is_changed = config.stated(key) and settings.training.learning_rate != before.learning_rate
         is_first = step == schedule.max_steps - schedule.decay_steps
-        return [f"{key} has no effect: a cooldown starts from the checkpoint's own."] if is_changed and is_first else []
+        if is_changed and is_first and not config.sources[key].is_record:
+            problem = f"{key} has no effect: a cooldown starts from the checkpoint's own"
+            guard.refuse("ignored-setting", problem, "Remove it")
+        return
     last, following = before.learning_rate_at(step), schedule.learning_rate_at(step + 1)
     expected = [last, before.learning_rate_at(min(step + 1, before.max_steps))]
     if min(expected) / _JUMP <= following <= max(expected) * _JUMP:
-        return []
-    return [
+        return
+    guard.warn(
         f"the learning rate jumps from {last:.3g} at step {step:,} to {following:.3g} at the next. To decay from where "
         "a checkpoint is, branch from it with training.cooldown_steps."
-    ]
+    )

@@ -2,13 +2,18 @@
 
 import shlex
 
+from tinyds.allow import Guard
 from tinyds.data.boundaries import masking_warnings
 from tinyds.data.packed import Corpus, PackedFolder
-from tinyds.data.tokenizer import Tokenizer, open_tokenizer, overruled_class_warnings, same_tokenizer
+from tinyds.data.tokenizer import Tokenizer, open_tokenizer, same_tokenizer, tokenizer_folder
+from tinyds.data.tokenizer_files import tokenizer_files
 from tinyds.errors import UserError
+from tinyds.model.files import config_file_of
 from tinyds.model.probe import Traits
 from tinyds.model.spec import ModelSpec
 from tinyds.plan.plan import DataPlan, Plan
+
+_MOST_SPARE_ROWS = 512  # by which models pad their vocabulary
 
 
 def sequence_length(asked: int | None, is_stated: bool, corpus: Corpus, context: int | None) -> int:
@@ -23,8 +28,8 @@ def sequence_length(asked: int | None, is_stated: bool, corpus: Corpus, context:
         check_blocks_stay_whole(folder, asked or 0, context)
     if asked and context and asked > context:
         raise UserError(
-            f"a sequence of {asked:,} tokens is longer than the model's context of {context:,}. Shorten it, or for a "
-            "new model raise model.max_position_embeddings, or whatever your own class calls that."
+            f"a sequence of {asked:,} tokens is longer than the model's context of {context:,}. Shorten it, or "
+            "raise model.max_position_embeddings, or whatever your own class calls that."
         )
     block_size = corpus.primary.manifest.block_size
     return asked or min(block_size, context or block_size)
@@ -92,13 +97,16 @@ def check_ranks_run_alike(model: ModelSpec, engine: str, ranks: int) -> None:
             )
 
 
-def data_warnings(data: DataPlan, model: ModelSpec) -> list[str]:
+def rounds_its_alibi_bias(model: ModelSpec) -> bool:
+    """Whether the model keeps that bias in the working precision, which blurs attention late in a long sequence."""
+    return model.config.model_type == "bloom" or bool(getattr(model.config, "alibi", False))
+
+
+def data_warnings(data: DataPlan) -> list[str]:
     warnings = list(data.corpus.warnings)
     warnings += [warning for stream in data.held_out.values() for warning in stream.folder.warnings]
     if data.mask_documents:
         warnings += masking_warnings(data.corpus, data.mask_before)
-    if not model.settings.pretrained:
-        warnings += overruled_class_warnings(data.corpus.primary.tokenizer_path, model.config)
     return warnings
 
 
@@ -144,14 +152,22 @@ def has_ids_of(training: PackedFolder, other: PackedFolder) -> bool:
     return fits and theirs.eos_id == ours.eos_id
 
 
-def check_models_tokenizer(model: str, data: PackedFolder, packed_with: Tokenizer) -> list[str]:
-    """Refuse data that was packed for another model. Returns a warning if the model has no tokenizer to compare."""
+def check_models_tokenizer(model: str, data: PackedFolder, packed_with: Tokenizer, guard: Guard) -> None:
+    """Refuse data that was packed for another model. Weights with no tokenizer pass if their rows fit the data's."""
     try:
         its_own = open_tokenizer(model)
-    except UserError:
-        return [f"{model} has no tokenizer that opens, so the data's could not be checked against it."]
+    except UserError as error:
+        rows, ids = config_file_of(model).get("vocab_size"), data.manifest.vocab_size
+        if tokenizer_files(tokenizer_folder(model)):
+            problem = f"the data's tokenizer cannot be compared with the model's: {str(error).removesuffix('.')}"
+            guard.refuse("unchecked-tokenizer", problem, "Mend the model's tokenizer files")
+        elif isinstance(rows, int) and rows > ids + _MOST_SPARE_ROWS:
+            problem = f"{model} has no tokenizer, and {rows:,} token ids where {data.path} has {ids:,}"
+            guard.refuse("unchecked-tokenizer", problem, "Put its tokenizer beside it, and pack the text with that")
+        else:
+            guard.warn(f"{model} has no tokenizer, so the data's is taken for its own.")
+        return
     _require_tokenizer(model, its_own, data, packed_with)
-    return []
 
 
 def _require_tokenizer(name: str, expected: Tokenizer, data: PackedFolder, packed_with: Tokenizer) -> None:

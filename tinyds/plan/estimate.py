@@ -4,6 +4,7 @@ import math
 import shutil
 
 from tinyds.checkpoint.run_folder import RunFolder
+from tinyds.plan.checks import rounds_its_alibi_bias
 from tinyds.plan.plan import Plan
 from tinyds.report.console import size
 
@@ -44,10 +45,9 @@ def warnings_about(plan: Plan) -> list[str]:
             f"the warmup of {schedule.warmup_steps:,} steps is longer than the run of {plan.steps:,}, so the "
             "learning rate never reaches its peak. Lower training.warmup_steps."
         )
-    config = plan.model.config
-    if plan.execution.precision == "bf16" and (config.model_type == "bloom" or getattr(config, "alibi", False)):
+    if plan.execution.precision == "bf16" and rounds_its_alibi_bias(plan.model):
         found.append(
-            f"{config.model_type} rounds its ALiBi bias to bf16, which blurs attention late in a long sequence. Use "
+            f"{plan.model.name} rounds its ALiBi bias to bf16, which blurs attention late in a long sequence. Use "
             "model.model_type=mpt, or training.precision=fp32."
         )
     corpus = plan.data.corpus

@@ -6,12 +6,13 @@ from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.locate import branch_point, state_so_far
 from tinyds.checkpoint.state import TrainerState
 from tinyds.config.batch import Batch, count_steps, split_batch, token_budget, whole_steps
 from tinyds.config.ds_config.resolve import ZeroConfig, resolve_zero_config
 from tinyds.config.resolve import LENGTH_KEYS, Config, keeping_scaled_learning_rate
-from tinyds.config.schema import TrainingSettings
+from tinyds.config.schema import Precision, TrainingSettings
 from tinyds.data.boundaries import document_start_id
 from tinyds.data.packed import Corpus
 from tinyds.data.task_tokens import encode_task
@@ -22,9 +23,10 @@ from tinyds.hardware import Machine, choose_precision
 from tinyds.model.config import context_of
 from tinyds.model.spec import ModelSpec
 from tinyds.plan import branch, checks, fitting, recipe
+from tinyds.plan.context import with_trained_context
 from tinyds.plan.held_out import held_out_streams
 from tinyds.plan.layout import Layout, Workload
-from tinyds.plan.model import plan_model
+from tinyds.plan.model import plan_model, require_trust_in_a_record
 from tinyds.plan.plan import DERIVED, SETTINGS_PARTS, DataPlan, Plan, Start, layout_engine, usable_context
 from tinyds.plan.splitting import check_splitting
 
@@ -39,18 +41,30 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     if saved:
         config = keeping_scaled_learning_rate(config, saved.settings)
         training = config.settings.training
+    has_own_state = state_so_far(training.output_dir, branch_from=None) is not None
+    warnings = list(config.warnings)
+    guard = Guard(training.allow, warnings.append, has_begun=has_own_state)
+    model_guard = Guard(training.allow, warnings.append, has_begun=saved is not None)  # a branch has its parent's
+    for refusal in config.refusals:
+        guard.refuse(*refusal)
+    require_trust_in_a_record(config, has_own_state)
+
+    config = recipe.with_defaults_as_begun(config, saved)
     config = recipe.with_context(config, saved)
-    model, model_warnings = plan_model(config, corpus.primary, tokenizer, saved)
+    config = with_trained_context(config, corpus, saved)
+    model = plan_model(config, corpus.primary, tokenizer, saved, model_guard)
     data = _data(config, corpus, tokenizer, model)
     seq_len = data.seq_len
     context, vocabulary = usable_context(model, seq_len), model.config.vocab_size
     tasks = tuple(encode_task(task, tokenizer, context, vocabulary) for task in read_tasks(training.eval_tasks))
-    start, start_warnings = _start(training, saved, data)
-    warnings = [*config.warnings, *model_warnings, *checks.data_warnings(data, model), *start_warnings]
+    start = _start(None if has_own_state else training.resume_from_checkpoint, saved, data, guard)
+    warnings += checks.data_warnings(data)
 
     engine = _engine(config, machine.ranks)
     disabled = config.ds_config.disabled_precisions if config.ds_config else ()
     precision = choose_precision(training.precision, machine.native_precision, disabled)
+    if training.precision == "auto" and precision != "fp32" and checks.rounds_its_alibi_bias(model):
+        precision = _precision_for_alibi(precision, model, saved, warnings)
     zero, zero_warnings = _zero(config, engine, precision, model)
     checks.check_ranks_run_alike(model, layout_engine(engine, zero), machine.ranks)
     check_splitting(training.sequence_parallel_size, machine.ranks, model, data)
@@ -81,6 +95,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     tokens_per_step = batch.size * seq_len
     config = recipe.with_optimizer(config, tokens_per_step, lengths["max_steps"] * tokens_per_step, width, saved)
     config = recipe.with_chat_learning_rate(config, width, saved)
+    config = recipe.with_tuning_rates(config, width, saved)
     values = dict(config.settings.training) | batch.as_settings() | lengths
     values |= _layout_settings(layout, training, machine)
     values["engine"] = engine
@@ -90,7 +105,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         values["eval_on_start"] = bool(settings.model.pretrained)
     parts = {name: _part(kind, values) for name, kind in SETTINGS_PARTS.items()}
     warnings += zero_warnings + _batch_warnings(config, batch, kept, start)
-    warnings += branch.learning_rate_warnings(config, parts["schedule"], saved)
+    if saved:
+        branch.check_learning_rate(config, parts["schedule"], saved, guard)
     return Plan(
         machine=machine,
         model=model,
@@ -98,7 +114,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         start=start,
         batch=batch,
         seed=training.seed,
-        allow=training.allow,
+        allow=tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted})),
         zero=zero,
         tasks=tasks,
         origins=_origins(config, values),
@@ -118,14 +134,23 @@ def _data(config: Config, corpus: Corpus, tokenizer: Tokenizer, model: ModelSpec
     return data
 
 
-def _start(training: TrainingSettings, saved: TrainerState | None, data: DataPlan) -> tuple[Start, list[str]]:
+def _start(branch_from: str | None, saved: TrainerState | None, data: DataPlan, guard: Guard) -> Start:
     """Where the run starts. A branch's new data must have its parent's tokenizer."""
-    has_own_state = state_so_far(training.output_dir, branch_from=None) is not None
-    start = branch.start_of(saved, None if has_own_state else training.resume_from_checkpoint, data)
-    if not (saved and start.is_new_branch) or saved.data == data.corpus.identity():
-        return start, []
-    parent = branch_point(start.lineage[-1].checkpoint).path
-    return start, checks.check_models_tokenizer(str(parent), data.corpus.primary, data.tokenizer)
+    start = branch.start_of(saved, branch_from, data)
+    if saved and start.is_new_branch and saved.data != data.corpus.identity():
+        parent = branch_point(start.lineage[-1].checkpoint).path
+        checks.check_models_tokenizer(str(parent), data.corpus.primary, data.tokenizer, guard)
+    return start
+
+
+def _precision_for_alibi(
+    native: Precision, model: ModelSpec, saved: TrainerState | None, notes: list[str]
+) -> Precision:
+    """fp32, unless the run began in 16 bits."""
+    if saved and saved.settings["training.precision"] != "fp32":
+        return native
+    notes.append(f"{model.name} would round its ALiBi bias to {native}, so it trains in fp32, which is slower.")
+    return "fp32"
 
 
 def _part(kind: Any, values: dict[str, Any]) -> Any:

@@ -1,35 +1,69 @@
-"""From the model settings to the model of a plan, with a warning for each setting that will have no effect."""
+"""From the model settings to the model of a plan, and the checks that it is the model that was asked for."""
 
 from pathlib import Path
 from typing import Any
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.locate import locate_model
+from tinyds.checkpoint.run_folder import RunFolder
 from tinyds.checkpoint.state import TrainerState
 from tinyds.config.resolve import DEFAULT, Config
 from tinyds.config.schema import ModelSettings
 from tinyds.data.manifest import Manifest
 from tinyds.data.packed import PackedFolder
-from tinyds.data.tokenizer import Tokenizer
+from tinyds.data.tokenizer import Tokenizer, is_overruled_beside
 from tinyds.errors import UserError
 from tinyds.model.config import ModelConfig, fields_of, model_config, recorded_config
 from tinyds.model.effects import ineffective
 from tinyds.model.fields import field_names
-from tinyds.model.files import check_class
+from tinyds.model.files import check_class, needs_trust
 from tinyds.model.own.build import config_class_of
 from tinyds.model.own.code import ModelCode, is_importable, load_code
 from tinyds.model.own.saved import code_of, registered_code
 from tinyds.model.own.spec import own_model, own_spec
-from tinyds.model.pretrained import StoredWeights, load_into, unused_weights
+from tinyds.model.pretrained import (
+    StoredWeights,
+    about_unused,
+    has_distinct_head,
+    listed,
+    load_into,
+    refuse_unused,
+    unused_weights,
+)
+from tinyds.model.skeleton import skeleton
 from tinyds.model.spec import ModelSpec
 from tinyds.plan import checks
 from tinyds.storage.urls import is_storage_url, with_urls
 
+_IGNORED = "ignored-setting"
+
+
+def require_trust_in_a_record(config: Config, is_resumed: bool) -> None:
+    """Refuse to run code on the word of a run's config.yaml, since the run may be anybody's.
+
+    A run that you began yourself from that file, in a folder of your choice, goes on as it did.
+    """
+    model, sources = config.settings.model, config.sources
+    trust = sources.get("model.trust_remote_code")
+    if model.trust_remote_code and trust and not trust.is_record:
+        return
+    asking = [key for key in ("module", "trust_remote_code") if getattr(model, key) and f"model.{key}" in sources]
+    for record in filter(None, (sources[f"model.{key}"].record for key in asking)):
+        output_dir = RunFolder(config.settings.training.output_dir).path
+        is_chosen = config.stated("training.output_dir") and not sources["training.output_dir"].is_record
+        if not (
+            is_resumed and is_chosen and with_urls(str(output_dir.resolve())) != with_urls(str(record.resolve().parent))
+        ):
+            raise UserError(
+                needs_trust(str(record), f"its own code, {model.module or model.pretrained or model.config}")
+            )
+
 
 def plan_model(
-    config: Config, data: PackedFolder, tokenizer: Tokenizer, saved: TrainerState | None
-) -> tuple[ModelSpec, list[str]]:
+    config: Config, data: PackedFolder, tokenizer: Tokenizer, saved: TrainerState | None, guard: Guard
+) -> ModelSpec:
     """The model, with `model.pretrained` resolved to the folder or Hub name that holds its weights."""
-    settings, recorded, warnings = config.settings.model, None, []
+    settings, recorded = config.settings.model, None
     if settings.pretrained:
         started_from = saved.settings["model.pretrained"] if saved else None
         if saved and started_from and Path(started_from).is_relative_to(Path(settings.pretrained).expanduser()):
@@ -39,18 +73,41 @@ def plan_model(
                 source = locate_model(source)
         else:
             source = locate_model(settings.pretrained)
-            warnings += checks.check_models_tokenizer(source, data, tokenizer)
-            warnings += _check_same_start(source, started_from, config) if saved else []
+            checks.check_models_tokenizer(source, data, tokenizer, guard)
+            if saved:
+                _check_same_start(source, started_from, config, guard)
         settings = settings.model_copy(update={"pretrained": source})
-
     if code := _own_code(settings, is_recorded=bool(saved and recorded and not saved.model.get("module"))):
-        model, found = _own(config, settings, code, data, saved)
-        return model, warnings + found
+        model = _own(config, settings, code, data, saved, guard)
+    else:
+        model = _stock(config, settings, recorded, data, saved, guard)
+    if not settings.pretrained and is_overruled_beside(model.config, data.tokenizer_path):
+        guard.refuse(
+            "other-tokenizer-class",
+            f"beside a {model.config.model_type} model, AutoTokenizer always uses that model's own tokenizer class, "
+            f"which works otherwise than {data.tokenizer_path}",
+            "Choose another model.model_type, such as qwen3 or llama, or pack the text with that model's own tokenizer",
+        )
+    return model
+
+
+def _stock(
+    config: Config,
+    settings: ModelSettings,
+    recorded: dict[str, Any] | None,
+    data: PackedFolder,
+    saved: TrainerState | None,
+    guard: Guard,
+) -> ModelSpec:
     for name in ("blocks_module", "head_module"):
         if getattr(settings, name):
-            warnings.append(f"model.{name} has no effect, because it is for a model.module.")
-
+            guard.refuse(_IGNORED, f"model.{name} has no effect, because it is for a model.module", "Remove it")
     built = model_config(settings, data.manifest, recorded)
+    if settings.pretrained and not recorded and not config.stated("model.tie_word_embeddings"):
+        began_tied = saved and saved.model.get("tie_word_embeddings")
+        if not began_tied and has_distinct_head(built, StoredWeights(settings.pretrained)):
+            built.tie_word_embeddings = False
+            guard.warn(f"{settings.pretrained} says that its head is tied, but holds a distinct one, which is kept.")
     if (
         saved
         and not saved.model.get("module")
@@ -59,13 +116,27 @@ def plan_model(
         and (changes := saved.model_changes(fields_of(built)))
     ):
         built = recorded_config(saved.model)
-        warnings.append(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
+        guard.warn(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
     model = ModelSpec.of(settings, built)
-    if not saved:
-        described_by = settings.pretrained or settings.config
-        warnings += check_class(described_by, model.class_name) if described_by else []
-        warnings += unused_weights(model.skeleton(), settings.pretrained) if settings.pretrained else []
-    return model, warnings + _without_effect(config, model, data.manifest, recorded, saved)
+    if not saved and (described_by := settings.pretrained or settings.config):
+        check_class(described_by, model.class_name, guard)
+    if not saved and settings.pretrained:
+        _check_unused_weights(model, settings.pretrained, data.manifest, guard)
+    _refuse_ineffective(config, model, data.manifest, recorded, saved, guard)
+    return model
+
+
+def _check_unused_weights(model: ModelSpec, source: str, data: Manifest, guard: Guard) -> None:
+    """Refuse to leave out weights of `source`, other than those that the user's own settings take away."""
+    asked_for = model.skeleton()
+    if unused := unused_weights(asked_for, source):
+        described = model_config(ModelSettings(pretrained=source), data)
+        if has_distinct_head(described, StoredWeights(source)):
+            described.tie_word_embeddings = False
+        never_used = set(unused_weights(skeleton(described, {}), source))
+        refuse_unused(asked_for, source, [name for name in unused if name in never_used], guard)
+        if dropped := [name for name in unused if name not in never_used]:
+            guard.warn(f"{about_unused(asked_for, source, dropped)}.")
 
 
 def _own_code(settings: ModelSettings, is_recorded: bool) -> ModelCode | None:
@@ -79,40 +150,62 @@ def _own_code(settings: ModelSettings, is_recorded: bool) -> ModelCode | None:
 
 
 def _own(
-    config: Config, settings: ModelSettings, code: ModelCode, data: PackedFolder, saved: TrainerState | None
-) -> tuple[ModelSpec, list[str]]:
+    config: Config,
+    settings: ModelSettings,
+    code: ModelCode,
+    data: PackedFolder,
+    saved: TrainerState | None,
+    guard: Guard,
+) -> ModelSpec:
     settings = _settings_for(config_class_of(code.factory), settings, config)
     own = own_model(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
     model = own_spec(settings, own, data.manifest.vocab_size, seq_len)
-    warnings = _without_effect(config, model, data.manifest, None, saved) if own.config else []
+    if own.config:
+        _refuse_ineffective(config, model, data.manifest, None, saved, guard)
     if settings.pretrained and not saved:
-        warnings += load_into(model.skeleton(), settings.pretrained, may_lack=bool(settings.module))
-    if not model.traits.auxiliary_loss_is_per_sequence:
-        warnings.append(
-            f"the auxiliary loss of {model.name} is not a mean over the sequences, so the run will depend on the "
-            "micro-batch and the number of ranks. Compute it for each sequence, and return the mean."
-        )
+        built = model.skeleton()
+        missing, unused = load_into(built, settings.pretrained, may_lack=bool(settings.module))
+        refuse_unused(built, settings.pretrained, unused, guard)
+        if missing:
+            guard.warn(f"{settings.pretrained} lacks {listed(missing)}, which start as the constructor leaves them.")
+    _refuse_dependence_on_ranks(model, guard)
     if not is_importable(code.reference):
-        warnings.append(
+        guard.warn(
             f"no other process can import {code.reference}, so `tinyds eval` and `generate` will not open this run. "
             "Define the model at the top level of a file."
         )
     if settings.head_module and not model.traits.head:
-        warnings.append(f"the logits are not provably {settings.head_module}'s output, so the loss is not fused.")
+        guard.warn(f"the logits are not provably {settings.head_module}'s output, so the loss is not fused.")
     if model.anatomy and not model.anatomy.blocks:
-        warnings.append(
-            f"no blocks were found in {model.name}, so Muon, compiling and gradient checkpointing have nothing to act "
-            "on. Name them with model.blocks_module."
-        )
-    if saved and saved.source:
-        digests = code.digests()
-        if changed := sorted(name for name in digests | saved.source if digests.get(name) != saved.source.get(name)):
-            warnings.append(
-                f"the model's source has changed since step {saved.progress.step:,}: {', '.join(changed)}. That "
-                "checkpoint keeps the earlier version."
+        problem, way_out = f"no blocks were found in {model.name}", "Name them with model.blocks_module"
+        if config.settings.training.optim == "muon":
+            guard.refuse(
+                _IGNORED, f"{problem}, so Muon has nothing to train", f"{way_out}, or set training.optim=adamw"
             )
-    return model, warnings
+        else:
+            guard.warn(f"{problem}, so compiling and gradient checkpointing have nothing to act on. {way_out}.")
+    if saved and (changed := changed_source_files(model, saved)):
+        guard.warn(
+            f"the model's source has changed since step {saved.progress.step:,}: {', '.join(changed)}. That "
+            "checkpoint keeps the earlier version."
+        )
+    return model
+
+
+def changed_source_files(model: ModelSpec, saved: TrainerState) -> list[str]:
+    digests = model.own.code.digests() if model.own else {}
+    return sorted(name for name, digest in digests.items() if saved.source and saved.source.get(name) != digest)
+
+
+def _refuse_dependence_on_ranks(model: ModelSpec, guard: Guard) -> None:
+    consequence = "so the run would depend on the micro-batch and the number of ranks"
+    if not model.traits.auxiliary_loss_is_per_sequence:
+        problem = f"the auxiliary loss of {model.name} is not a mean over the sequences, {consequence}"
+        guard.refuse("rank-dependent", problem, "Compute it for each sequence, and return the mean")
+    if model.updated_buffers:
+        problem = f"{model.name} updates {listed(model.updated_buffers)} in its forward pass, {consequence}"
+        guard.refuse("rank-dependent", problem, "Make that a parameter, or keep it fixed")
 
 
 def _settings_for(kind: Any, settings: ModelSettings, config: Config) -> ModelSettings:
@@ -136,18 +229,21 @@ def _has_same_settings(settings: ModelSettings, saved: TrainerState) -> bool:
     return not settings.config and ModelSettings(**before).model_dump(mode="json") == settings.model_dump(mode="json")
 
 
-def _check_same_start(source: str, started_from: str | None, config: Config) -> list[str]:
+def _check_same_start(source: str, started_from: str | None, config: Config, guard: Guard) -> None:
     """Refuse to resume a run with another model.pretrained. The same weights in another place are no change."""
     output_dir = config.settings.training.output_dir
     if Path(with_urls(source)).resolve().is_relative_to(Path(output_dir).expanduser().resolve()):
-        return []
+        return
     if started_from:
         try:
             before = StoredWeights(locate_model(started_from))
         except UserError:
-            return [f"the run goes on from its own weights, so {source} is not read. It started from {started_from}."]
+            guard.warn(
+                f"the run goes on from its own weights, so {source} is not read. It started from {started_from}."
+            )
+            return
         if Path(source).resolve() == Path(started_from).resolve() or before.equal(StoredWeights(source)):
-            return []
+            return
     raise UserError(
         f"cannot resume {output_dir}: it started from {started_from or 'random weights'}, and model.pretrained is now "
         f"{source}. Put that back, or choose another training.output_dir."
@@ -159,9 +255,14 @@ def _is_stated(config: Config, name: str) -> bool:
     return any(config.stated(key) for key in config.sources if f"{key}.".startswith(f"model.{name}."))
 
 
-def _without_effect(
-    config: Config, model: ModelSpec, data: Manifest, recorded: dict[str, Any] | None, saved: TrainerState | None
-) -> list[str]:
+def _refuse_ineffective(
+    config: Config,
+    model: ModelSpec,
+    data: Manifest,
+    recorded: dict[str, Any] | None,
+    saved: TrainerState | None,
+    guard: Guard,
+) -> None:
     settings = model.settings
     declared = {name: getattr(settings, name) for name in ModelSettings.model_fields}
     extra = settings.model_extra or {}
@@ -173,8 +274,9 @@ def _without_effect(
     def build(fields: dict[str, Any]) -> ModelConfig:
         return model_config(ModelSettings(**declared, **unstated, **fields), data, recorded, own_kind)
 
-    warnings = ineffective(stated, model.own.config if model.own else model.config, model.fields_read, build)
+    problems = ineffective(stated, model.own.config if model.own else model.config, model.fields_read, build)
     has_changed = saved and saved.settings["model.init_overrides"] != settings.init_overrides
     if settings.init_overrides and _is_stated(config, "init_overrides") and (settings.pretrained or has_changed):
-        warnings.append("model.init_overrides has no effect, because the run starts from saved weights.")
-    return warnings
+        problems.append("model.init_overrides has no effect, because the run starts from saved weights")
+    if problems:
+        guard.refuse(_IGNORED, ". Also, ".join(problems), "Remove that")

@@ -1,4 +1,4 @@
-"""The rules that scale the `fast` and `chat` presets to a model's size and a run's tokens.
+"""The rules that scale the `fast` and `chat` presets, and the rate for tuning, to a model's size and a run's tokens.
 
 Those of `fast` run between two points. One is the preset itself, which was tuned on seconds of training at depth 2. The
 other is nanochat's published recipe for depth 12. Past that, they are nanochat's own rules. A value that the user
@@ -10,14 +10,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tinyds.checkpoint.state import TrainerState
-from tinyds.config.resolve import Config, with_values
+from tinyds.config.ds_config.translate import implied_origin
+from tinyds.config.resolve import SCHEDULER, Config, with_values
 
 ORIGIN = "the fast recipe"
 CHAT_ORIGIN = "the chat recipe"
+TUNING_ORIGIN = "the rule for tuning"
 _PRESET = "preset fast"
 _CHAT_PRESET = "preset chat"
 _BATCH = "training.global_batch_size"
 _WARMUP = "training.warmup_steps"
+_LEARNING_RATE = "training.learning_rate"
+_SOFT_CAP = "model.final_logit_softcapping"
 _HEADS = "model.num_attention_heads"
 
 # The preset's point.
@@ -41,6 +45,7 @@ _LARGE_BATCH_EXPONENT = 0.383
 _FEW_STEPS = 140
 _MANY_STEPS = 1000
 
+_TUNING_RATE = 6e-4  # at the preset's width
 _FEWEST_STEPS_A_PASS = 100
 _LARGEST_CHAT_BATCH = 128
 _OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "embedding_weight_decay", *_LARGE_MOMENTA, *_LARGE_GUARDS)
@@ -62,6 +67,18 @@ _SCALES = (
     _Scale(depth=8, seq_len=1024, rope_theta=20_000, head_width=128, warmup_steps=20),
     _Scale(depth=12, seq_len=2048, rope_theta=100_000, head_width=128, warmup_steps=40),
 )
+
+
+def with_defaults_as_begun(config: Config, saved: TrainerState | None) -> Config:
+    """Keep a run that has begun on the soft cap and the schedule that an earlier release's defaults gave it."""
+    if saved is None:
+        return config
+    values = {}
+    if config.origin(_SOFT_CAP) == _PRESET and (cap := saved.model.get(_SOFT_CAP.removeprefix("model."))):
+        values[_SOFT_CAP] = cap
+    if config.ds_config and config.origin(SCHEDULER) == implied_origin(config.ds_config):
+        values[SCHEDULER] = saved.settings[SCHEDULER]
+    return with_values(config, values, "the checkpoint")
 
 
 def with_context(config: Config, saved: TrainerState | None) -> Config:
@@ -157,13 +174,29 @@ def with_chat_batch(config: Config, samples: int) -> Config:
 
 def with_chat_learning_rate(config: Config, width: int, saved: TrainerState | None) -> Config:
     """Lower the `chat` preset's learning rate in proportion to the width. A run that has begun keeps its own."""
-    key = "training.learning_rate"
+    key = _LEARNING_RATE
     if config.origin(key) != _CHAT_PRESET:
         return config
     rate = float(f"{config.settings.training.learning_rate * min(1, _SMALL_WIDTH / width):.3g}")
     if saved and saved.from_recipe and key in saved.from_recipe and saved.settings["model.pretrained"]:
         rate = saved.settings[key]
     return with_values(config, {key: rate}, CHAT_ORIGIN)
+
+
+def with_tuning_rates(config: Config, width: int, saved: TrainerState | None) -> Config:
+    """Lower the learning rates for a pretrained model. Those for a new one undo what it knows within a few steps."""
+    training = config.settings.training
+    if not config.settings.model.pretrained:
+        return config
+    ruled = {"training.matrix_lr_multiplier": 1.0, "training.embedding_lr_multiplier": 1.0}
+    if config.origin(_LEARNING_RATE) != CHAT_ORIGIN:
+        rate = min(training.learning_rate, _TUNING_RATE * min(1, _SMALL_WIDTH / width))
+        ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
+    if saved:
+        ruled = {key: saved.settings.get(key, value) for key, value in ruled.items()}
+    given = config.settings.flat()
+    values = {key: value for key, value in ruled.items() if not config.stated(key) and value != given[key]}
+    return with_values(config, values, TUNING_ORIGIN)
 
 
 def _came_from_the_preset(saved: TrainerState, key: str) -> bool:

@@ -1,4 +1,5 @@
 # Trains a GPT-2 from an Archai Pareto file, given as model.config=FILE. The shape here is that of the smallest.
+preset: archai  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: gpt2
   n_embd: 128

@@ -1,10 +1,12 @@
 # The quickest way to a given loss, tuned at depth 2 on short runs.
 # model.depth sets the size. plan/recipe.py scales the context, the batch and the optimizer to that, and
 # to the run's length.
+preset: fast  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: nanochat
   depth: 2
-  max_position_embeddings: 1024
+  max_position_embeddings: 1024  # at most; it becomes data.seq_len
+  final_logit_softcapping: null  # which llama.cpp would leave out
   rope_theta: 1000
   init_overrides: {embed_tokens: 0.3, o_proj: 0, fc2: 0, lm_head: 0}  # each block starts as the identity
 data:

@@ -1,4 +1,5 @@
 # GPT-2 small, with the optimizer settings published for GPT-3 small. For data packed with the gpt2 tokenizer.
+preset: gpt2-124m  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: gpt2
   n_embd: 768

@@ -1,4 +1,5 @@
 # A Llama of 15M parameters with a 32,000-piece vocabulary.
+preset: llama-15m  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: llama
   hidden_size: 288

@@ -1,4 +1,5 @@
 # A story model with ALiBi attention, whose last block reuses the matrices of its second.
+preset: stories-alibi  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: mpt  # bloom and falcon round the ALiBi bias to the working precision; mpt keeps it in fp32
   hidden_size: 256

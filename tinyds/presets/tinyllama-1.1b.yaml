@@ -1,4 +1,5 @@
 # TinyLlama's shape and optimizer settings, for about 20 tokens a parameter. It has 1.1B with a 32,000-piece vocabulary.
+preset: tinyllama-1.1b  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: llama
   hidden_size: 2048

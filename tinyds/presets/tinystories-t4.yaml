@@ -1,4 +1,5 @@
 # A post-norm TinyStories model for two T4s. Pack its data with: tinyds prep --recipe tinystories --limit 100000
+preset: tinystories-t4  # in a copy of this file, the values that you leave alone still count as the preset's
 model:
   model_type: opt  # with these settings, a post-norm nn.TransformerEncoder language model
   do_layer_norm_before: false

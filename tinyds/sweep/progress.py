@@ -37,7 +37,7 @@ class TrialProgress:
     def update(self, event: str, run: Path | None) -> None:
         if run and event == "started":
             trial = self._trials[run]
-            self._tasks[run] = self._bars.add_task(console.printable(label_of(trial.point)), total=trial.plan.steps)
+            self._tasks[run] = self._bars.add_task(console.printable(label_of(trial.point)), total=trial.steps)
         elif run:
             self._bars.remove_task(self._tasks.pop(run))
             self._show_end(self._trials[run])
@@ -54,7 +54,7 @@ class TrialProgress:
         if row.status == FINISHED and row.eval_loss is not None:
             outcome = f"validation loss {row.eval_loss:.4f}"
         elif row.status == UNFINISHED:
-            outcome = f"paused at step {row.steps:,} of {trial.plan.steps:,}"
+            outcome = f"paused at step {row.steps:,} of {trial.steps:,}"
         console.say(f"{self._ended:>{len(total)}}/{total}  {label}  {outcome}")
         if row.status == FAILED:
             console.warn(f"trial {label} failed: {row.error} See {trial.run / LOG}.")

@@ -36,7 +36,7 @@ _EVERY_TRIAL_IMPORTS = (
     "tinyds.plan.make",
     "tinyds.train.session",
     "tinyds.engine.native",
-    "tinyds.use.hub",
+    "tinyds.use.publishing",
     "transformers.modeling_utils",
     "torch._dynamo",
 )

@@ -46,9 +46,9 @@ def run_sweep(
     with folder.claimed():
         folder.write_record(record)
         waiting = [trial for trial in trials if not has_result(trial.run)]
-        waiting.sort(key=lambda trial: -trial.plan.flops)  # so that the sweep does not end on one long trial
+        waiting.sort(key=lambda trial: -trial.flops)  # so that the sweep does not end on one long trial
         if waiting:
-            memory = max(trial.plan.workload.memory_bytes(trial.plan.layout, trial.plan.batch) for trial in waiting)
+            memory = max(trial.memory_bytes for trial in waiting)
             slots = slots_for(len(waiting), ranks, jobs, machine.on_gpu, memory)
             _announce(trials, waiting, slots)
             _run(waiting, slots, runner, train, lambda: write_csv(folder.csv, _rows(folder, record, trials)))
@@ -70,9 +70,9 @@ def _run(
 ) -> None:
     work = [(trial.run, functools.partial(train, **vars(trial.arguments))) for trial in waiting]
     # The models' code that planning needed. Some of transformers' other modules are aliases that cannot be imported.
-    kinds = {"auto", *(trial.plan.model.config.model_type for trial in waiting)}
+    kinds = {"auto", *(trial.model_type for trial in waiting)}
     modules = [name for kind in kinds if (name := f"transformers.models.{kind}.modeling_{kind}") in sys.modules]
-    if any(trial.plan.zero for trial in waiting) and not slots[0].gpus:  # importing DeepSpeed would start CUDA
+    if any(trial.uses_zero for trial in waiting) and not slots[0].gpus:  # importing DeepSpeed would start CUDA
         modules.append("tinyds.engine.zero.engine")
     interruptions = Interruptions()
     with interruptions.catching_signals(), TrialProgress(waiting) as progress:
@@ -84,14 +84,13 @@ def _run(
 
 def _rows(folder: SweepFolder, record: SweepRecord, trials: list[Trial]) -> list[RunRow]:
     """A row for each of this command's trials, and for each earlier one that has a result."""
-    plans = {trial.run: trial.plan for trial in trials}
+    planned = {trial.run: trial for trial in trials}
     rows = []
     for each in record.trials:
         run, point = folder.path / each.name, record.point_of(each)
         budget = each.settings.get(BUDGET)
-        if plan := plans.get(run):
-            size = plan.model.size
-            rows.append(read_row(run, point, size.parameters, size.flops_per_token(plan.data.seq_len), budget))
+        if trial := planned.get(run):
+            rows.append(read_row(run, point, trial.parameters, trial.flops_per_token, budget))
         elif has_result(run):
             rows.append(read_row(run, point, budget=budget))
     return rows

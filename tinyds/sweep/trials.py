@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.locate import state_so_far
 from tinyds.checkpoint.run_folder import RunFolder
 from tinyds.checkpoint.state import changes
 from tinyds.config.layer import layer_of
 from tinyds.config.resolve import LENGTH_KEYS, Config, load_config
 from tinyds.errors import UserError
+from tinyds.files import unused_path
 from tinyds.hardware import Machine
 from tinyds.plan.checks import too_little_data
 from tinyds.plan.make import make_plan
@@ -24,10 +26,12 @@ from tinyds.sweep.rows import has_result
 from tinyds.train import resume
 
 _OUTPUT_DIR = "training.output_dir"
+_RESOLVED_KEYS = ("training.global_batch_size", "data.seq_len")
 _PARTS_THAT_TRAIN = ("schedule", "optimizer")
 # These change how a run is carried out or watched, and not what it learns.
 INCIDENTAL_KEYS = {
     "training.per_device_train_batch_size",
+    "training.allow",
     *(
         f"training.{field.name}"
         for name, part in SETTINGS_PARTS.items()
@@ -60,10 +64,40 @@ class TrainArguments:
 
 @dataclass(frozen=True)
 class Trial:
+    """What a sweep needs of a trial's plan. The plan itself holds a tokenizer, and is too large to keep for each."""
+
     point: Point
     run: Path
     arguments: TrainArguments
-    plan: Plan
+    steps: int
+    flops: int
+    parameters: int
+    flops_per_token: int
+    memory_bytes: int
+    model_type: str
+    uses_zero: bool
+    has_validation: bool
+    resolved: str  # the same for two trials that come to the same run
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def of(cls, point: Point, run: Path, arguments: TrainArguments, plan: Plan) -> "Trial":
+        zero = plan.zero and plan.zero.content(plan.batch)
+        return cls(
+            point,
+            run,
+            arguments,
+            steps=plan.steps,
+            flops=plan.flops,
+            parameters=plan.model.size.parameters,
+            flops_per_token=plan.model.size.flops_per_token(plan.data.seq_len),
+            memory_bytes=plan.workload.memory_bytes(plan.layout, plan.batch),
+            model_type=plan.model.config.model_type,
+            uses_zero=plan.zero is not None,
+            has_validation=any(data.has("validation") for data in plan.data.corpus.folders),
+            resolved=repr([plan.as_settings() | {_OUTPUT_DIR: None}, zero]),
+            warnings=plan.warnings,
+        )
 
 
 def shared_arguments(
@@ -86,7 +120,7 @@ def plan_trials(
     earlier = folder.record()
     kept = [each for each in earlier.trials if _has_trained(folder.path / each.name)]
     swept_before = earlier.keys if kept else []
-    record = SweepRecord(keys=list(dict.fromkeys([*points[0], *swept_before])), trials=kept)
+    record = SweepRecord(keys=list(dict.fromkeys([*points[0], *swept_before])), trials=list(kept))
     for each in kept:
         _check_comparable(shared, each, record, folder)
 
@@ -97,9 +131,13 @@ def plan_trials(
             if any(trial.run == run for trial in trials):
                 raise UserError("--grid has it twice. Give each value once.")
             arguments = shared.at(point | {_OUTPUT_DIR: str(run)})
-            trials.append(Trial(point, run, arguments, _checked_plan(arguments, run, machine)))
+            trials.append(Trial.of(point, run, arguments, _checked_plan(arguments, run, machine)))
         except UserError as error:
             raise UserError(f"trial {label_of(point)}: {error}") from error
+    # Unless every earlier trial is in the grid, where it was checked, and nothing is left to start.
+    if {trial.run.name for trial in trials} != {each.name for each in kept}:
+        for each in kept:
+            _check_resolved_alike(shared, each, record, folder, machine)
     return trials, record
 
 
@@ -127,8 +165,7 @@ def _entered(record: SweepRecord, point: Point, settings: dict[str, Any]) -> Tri
 
 def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepRecord, folder: SweepFolder) -> None:
     """Refuse to put a trial that was trained with other settings in one table with this command's."""
-    newly_swept = {key: value for key, value in record.point_of(trial).items() if value is not None}
-    now = _settings_at(shared, newly_swept | trial.point)
+    now = _settings_at(shared, _whole_point(trial, record))
     keys = [key for key in trial.settings | now if key not in INCIDENTAL_KEYS]
     keys = [key for key in keys if key in trial.settings or key.startswith("model.")]  # or it is a later release's
     if differences := changes({key: trial.settings.get(key) for key in keys}, dict.fromkeys(keys) | now):
@@ -138,6 +175,30 @@ def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepR
         )
 
 
+def _whole_point(trial: TrialRecord, record: SweepRecord) -> Point:
+    newly_swept = {key: value for key, value in record.point_of(trial).items() if value is not None}
+    return newly_swept | trial.point
+
+
+def _check_resolved_alike(
+    shared: TrainArguments, trial: TrialRecord, record: SweepRecord, folder: SweepFolder, machine: Machine
+) -> None:
+    """Refuse a trial whose point would now give another run, as when the ranks or the data's content have changed."""
+    run = folder.path / trial.name
+    saved = RunFolder(run).checkpoints.newest_state()
+    afresh = shared.at(_whole_point(trial, record) | {_OUTPUT_DIR: str(unused_path(run))}).loaded()
+    plan = make_plan(afresh, machine)
+    before = saved.settings if saved else RunFolder(run).settings()
+    differences = changes({key: before[key] for key in _RESOLVED_KEYS if key in before}, plan.as_settings())
+    if saved and saved.data != plan.data.corpus.identity():
+        differences.append("the data has other content")
+    if saved and resume.computes_something_else(plan.model, saved):
+        differences.append(f"the code of {plan.model.name} has changed")
+    if differences:
+        problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences)}"
+        Guard(plan.allow, console.warn).refuse("incomparable-trials", problem, "Put that back, or choose another --out")
+
+
 def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Plan:
     plan = make_plan(arguments.loaded(), machine)
     if plan.upload.push_to_hub:
@@ -145,19 +206,20 @@ def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Pla
     start = state_so_far(str(run), plan.saving.resume_from_checkpoint)
     if obstacle := too_little_data(plan) or (start and resume.refusal(plan, start)):
         raise UserError(obstacle)
+    if start and has_result(run) and resume.computes_something_else(plan.model, start):
+        problem = f"{run} has its result, and the code of {plan.model.name} has changed since"
+        Guard(plan.allow, console.warn).refuse("incomparable-trials", problem, "Put that back, or choose another --out")
     return plan
 
 
 def warnings_about(trials: list[Trial]) -> list[str]:
     """The plans' warnings, each once, and those about the sweep as a whole."""
-    warnings = list(dict.fromkeys(warning for trial in trials for warning in trial.plan.warnings))
-    if not all(any(data.has("validation") for data in trial.plan.data.corpus.folders) for trial in trials):
+    warnings = list(dict.fromkeys(warning for trial in trials for warning in trial.warnings))
+    if not all(trial.has_validation for trial in trials):
         warnings.append("the data has no validation split, so trials are ranked by their last training loss.")
     first_with: dict[str, Trial] = {}
     for trial in trials:
-        zero = trial.plan.zero and trial.plan.zero.content(trial.plan.batch)
-        settings = repr([trial.plan.as_settings() | {_OUTPUT_DIR: None}, zero])
-        if (twin := first_with.setdefault(settings, trial)) is not trial:
+        if (twin := first_with.setdefault(trial.resolved, trial)) is not trial:
             warnings.append(f"the trials {label_of(twin.point)} and {label_of(trial.point)} come to the same run.")
             break
     return warnings

@@ -16,6 +16,7 @@ from tinyds.errors import TinydsError
 from tinyds.files import unused_path
 from tinyds.optim.groups import Hyperparameters
 from tinyds.plan.plan import Plan
+from tinyds.storage.urls import with_urls
 
 _LEARNING_RATE = "training.learning_rate"
 _SUSPECTS = ("training.precision", *(f"training.{field.name}" for field in dataclasses.fields(Hyperparameters)))
@@ -39,7 +40,9 @@ def way_back(plan: Plan, last_good_step: int) -> str:
     else:
         advice = "It has no checkpoint from before that. To start again"
     words = ["--config", str(run.config), *(f"{key}={shown(value)}" for key, value in settings.items())]
-    return f"{advice}, run:\n  {_launcher(plan)} train {shlex.join(words)}"
+    if plan.model.own or plan.model.settings.trust_remote_code:
+        words.append("--trust-remote-code")
+    return f"{advice}, run:\n  {_launcher(plan)} train {shlex.join(map(with_urls, words))}"
 
 
 def _last_good_checkpoint(plan: Plan, run: RunFolder, last_good_step: int) -> Checkpoint | None:

@@ -1,7 +1,13 @@
 """Where a run goes on from, and whether it is still the same run."""
 
+import dataclasses
 import shlex
+from collections.abc import Iterable, Iterator
 
+import numpy as np
+import torch
+
+from tinyds.allow import Guard
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.directory import first_damage
 from tinyds.checkpoint.divergence import LossWatch
@@ -13,8 +19,12 @@ from tinyds.config.layer import shown
 from tinyds.distributed import World
 from tinyds.engine.base import Engine
 from tinyds.errors import TinydsError, UserError
+from tinyds.model.spec import ModelSpec
+from tinyds.optim.groups import Hyperparameters
 from tinyds.optim.scaler import LossScale
-from tinyds.plan import branch, recipe
+from tinyds.optim.schedule import Schedule
+from tinyds.plan import branch, context, recipe
+from tinyds.plan.model import changed_source_files
 from tinyds.plan.plan import DERIVED, Plan
 from tinyds.report import console
 from tinyds.storage.urls import with_urls
@@ -23,9 +33,18 @@ from tinyds.storage.urls import with_urls
 _FIXED_BUT_FOR_A_BRANCH = ("data.seq_len", "training.global_batch_size")
 _FIXED = ("training.seed", "training.optim")
 # These belong to one command and not to the run, so a change to them is not worth a mention.
-_PER_COMMAND = ("training.stop_at_step", "training.max_minutes", "training.output_dir", "training.verbose")
+_PER_COMMAND = (
+    "training.stop_at_step",
+    "training.max_minutes",
+    "training.output_dir",
+    "training.verbose",
+    "training.allow",
+)
 _LAYOUT = ("training.fsdp_shard_size", "training.fsdp_reshard_after_forward", "training.zero_reduce_every_micro_batch")
+_RULES = (context.ORIGIN, recipe.ORIGIN)
 _DIFFERENCES_SHOWN = 6
+
+Tensors = Iterable[tuple[str, str | None, torch.Tensor]]
 
 
 def starting_checkpoint(
@@ -71,7 +90,8 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
     if not differences:
         return None
     run = RunFolder(plan.saving.output_dir)
-    its_settings = f" (--config {shlex.quote(str(run.config))} does)" if run.config.exists() else ""
+    trust = " --trust-remote-code" if state.model.get("module") else ""
+    its_settings = f" (--config {shlex.quote(with_urls(str(run.config)))}{trust} does)" if run.config.exists() else ""
     return (
         f"cannot resume {plan.saving.resume_from_checkpoint or run.path} at step {state.progress.step:,}: "
         f"{'; '.join(differences[:_DIFFERENCES_SHOWN])}. Put that back{its_settings}, or choose another "
@@ -101,6 +121,37 @@ def accepted_changes(plan: Plan, state: TrainerState) -> list[str]:
     return changes(before, plan.as_settings())
 
 
+def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: RunFolder, guard: Guard) -> None:
+    """With no step left to take, refuse changes under which the run would have learnt something else."""
+    before, now = dict(state.settings if state else folder.settings()), plan.as_settings()
+    if state:  # the first release recorded some lengths as fractions
+        before |= {f"training.{name}": value for name, value in vars(branch.schedule_of(state)).items()}
+    keys = {f"training.{field.name}" for part in (Schedule, Hyperparameters) for field in dataclasses.fields(part)}
+    keys |= {"data.mask_documents", "model.init_overrides", *_FIXED, *_FIXED_BUT_FOR_A_BRANCH}
+    if plan.origins["training.precision"] != DERIVED:
+        keys.add("training.precision")
+    if state is None:  # or `refusal` has compared these
+        keys |= {key for key in now if key.startswith("model.") and plan.origins[key] not in _RULES} | {"data.path"}
+    differences = changes({key: value for key, value in before.items() if key in keys}, now)
+    if state and computes_something_else(plan.model, state):
+        differences.append(f"the code of {plan.model.name} has changed")
+    if differences:
+        guard.refuse(
+            "unapplied-changes",
+            f"{folder.path} has no step left to take, so these changes would have no effect: {'; '.join(differences)}",
+            "Put them back, or choose another training.output_dir",
+        )
+    elif state and (others := accepted_changes(plan, state)):
+        guard.warn(f"nothing was trained, so these changes had no effect: {'; '.join(others)}.")
+
+
+def computes_something_else(model: ModelSpec, state: TrainerState) -> bool:
+    """By the outputs, since a notebook's class has no file, and a script's file changes for many other reasons."""
+    if not state.behaviour:
+        return bool(changed_source_files(model, state))
+    return not np.allclose(model.behaviour, state.behaviour, rtol=1e-3, atol=1e-5)
+
+
 def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerState:
     return TrainerState(
         progress=progress,
@@ -113,6 +164,7 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
         position=plan.start.position,
         lineage=list(plan.start.lineage),
         source=plan.model.own.code.digests() if plan.model.own else {},
+        behaviour=list(plan.model.behaviour),
         shapes=_own_shapes(plan),
     )
 
@@ -142,8 +194,18 @@ def restore(plan: Plan, engine: Engine, checkpoint: Checkpoint | None) -> Progre
         engine.restore((name, None, tensor) for name, tensor in plan.model.initial_weights(plan.seed))
         return Progress()
     state = checkpoint.state()
-    engine.restore(checkpoint.tensors(plan.model.shapes, plan.model.buffers))
+    engine.restore(_with_rows_for_new_positions(checkpoint.tensors(plan.model.shapes, plan.model.buffers), plan))
     engine.optimizer.updates = state.optimizer_updates
     if engine.loss_scale and state.loss_scale and plan.loss_scaling.is_dynamic:
         engine.loss_scale = LossScale.model_validate(state.loss_scale)
     return state.progress
+
+
+def _with_rows_for_new_positions(tensors: Tensors, plan: Plan) -> Iterator[tuple[str, str | None, torch.Tensor]]:
+    """Lengthen a table of learnt positions to a branch's context. New rows repeat the old, and have no moments yet."""
+    for name, moment, tensor in tensors:
+        rows = plan.model.shapes[name][0] if plan.model.roles.get(name) == "embedding" else 0
+        if plan.start.is_new_branch and rows and len(tensor) < rows:
+            new_rows = tensor[torch.arange(len(tensor), rows) % len(tensor)]
+            tensor = torch.cat([tensor, torch.zeros_like(new_rows) if moment else new_rows])
+        yield name, moment, tensor

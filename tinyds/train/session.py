@@ -1,9 +1,11 @@
 """One invocation of training, from a plan to a pause or a finished model."""
 
 import contextlib
+import shlex
 from collections.abc import Sequence
 
 from tinyds import hardware
+from tinyds.allow import Guard
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.checkpoint.divergence import Diverged
 from tinyds.checkpoint.retention import best_step
@@ -18,11 +20,13 @@ from tinyds.plan.checks import too_little_data
 from tinyds.plan.plan import Plan
 from tinyds.report import console
 from tinyds.report.callbacks import Callback, Callbacks
+from tinyds.storage.urls import with_urls
 from tinyds.train import recovery, rehearsal, resume, setup, summary
 from tinyds.train.finish import finish
 from tinyds.train.loop import Loop
 from tinyds.train.result import TrainResult
 from tinyds.train.stopping import Interruptions, StopReason
+from tinyds.train.tracking import catch_up_trackers
 
 
 def run_session(
@@ -39,14 +43,18 @@ def run_session(
             raise UserError(refusal)
         finished_at = world.on_leader(lambda: _intact_final_step(folder))
         step = state.progress.step if state else finished_at or 0
-        if reason := _nothing_to_do(plan, folder, checkpoint, step, finished_at):
+        reason = _nothing_to_do(plan, folder, checkpoint, step, finished_at)
+        guard = Guard(plan.allow, console.warn)
+        if (reason or step >= plan.steps) and not plan.start.is_new_branch:
+            world.on_leader(lambda: resume.refuse_unapplied_changes(plan, state, folder, guard))
+        if reason:
             console.say(reason)
-            if state and (changes := resume.accepted_changes(plan, state)):
-                console.warn(f"nothing was trained, so these changes had no effect: {'; '.join(changes)}.")
+            world.on_leader(lambda: catch_up_trackers(plan, folder, step))
             progress = world.on_leader(folder.progress)
             _warn_if_diverged(plan, progress)
             return world.on_leader(lambda: _result(folder, step, step >= plan.steps, progress, steps_trained=0))
 
+        world.on_leader(lambda: _refuse_to_start_again(folder, guard))
         world.on_each(lambda: _fetch_data(plan))
         if world.device.type == "cpu":  # start-up frees large tensors that would otherwise stay in this rank's memory
             cleanup.callback(hardware.restore_malloc)
@@ -70,6 +78,17 @@ def run_session(
     _warn_if_diverged(plan, progress)
     hooks.raise_any_error()
     return result
+
+
+def _refuse_to_start_again(folder: RunFolder, guard: Guard) -> None:
+    if folder.has_lost_its_checkpoints():
+        guard.refuse(
+            "lost-checkpoints",
+            f"{folder.path} has saved checkpoints, and {folder.checkpoints.path} has none now, so the run would start "
+            "again and cut its logs",
+            "Mount their disk or put them back, or choose another training.output_dir",
+        )
+        folder.forget_checkpoints()
 
 
 def _fetch_data(plan: Plan) -> None:
@@ -138,7 +157,7 @@ def _nothing_to_do(
     if step and checkpoint is None:
         raise UserError(
             f"{folder.path} finished at step {step:,}, and has no checkpoint to go on from. Start from its weights in "
-            f"another training.output_dir, with model.pretrained={folder.final}."
+            f"another training.output_dir, with model.pretrained={shlex.quote(with_urls(str(folder.final)))}."
         )
     # A run's own checkpoint of its last step still has the final model to write.
     is_own = checkpoint and checkpoint.path.parent == folder.checkpoints.path

@@ -19,7 +19,7 @@ from tinyds.plan.plan import DERIVED, Plan
 from tinyds.report import console
 from tinyds.report.console import abbreviated, counted
 from tinyds.report.evaluation import task_size
-from tinyds.storage.urls import cache_folder, is_storage_url, outputs_folder, url_of
+from tinyds.storage.urls import cache_folder, is_storage_url, outputs_folder, url_of, with_urls
 from tinyds.train.result import TrainResult
 
 _COMPARED_SETTINGS = (
@@ -198,7 +198,7 @@ def show_end(plan: Plan, result: TrainResult, reason_to_pause: str, best_step: i
     time = console.duration(result.results["train"]["train_seconds"])
     steps = f"{counted(result.step, 'step')} in {time} of training"
     console.say(f"\nEnded after {steps}, with a diverged model." if result.diverged else f"\nFinished {steps}.")
-    run = shlex.quote(str(result.run))
+    run = shlex.quote(with_urls(str(result.run)))
     lines = []
     if test_loss := result.results.get("test", {}).get("loss"):
         lines.append(("test loss", f"{test_loss:.4f}"))

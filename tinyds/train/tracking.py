@@ -6,9 +6,19 @@ import hashlib
 from tinyds.checkpoint.run_folder import RunFolder
 from tinyds.files import to_json
 from tinyds.plan.plan import Plan
-from tinyds.report.trackers.base import RunDescription
+from tinyds.report.trackers.base import Ending, RunDescription, has_whole_log
 from tinyds.report.trackers.process import Trackers
 from tinyds.train.summary import hyperparameters
+
+
+def catch_up_trackers(plan: Plan, folder: RunFolder, step: int) -> None:
+    """For a run with no step to take, send whatever its trackers missed when it ended."""
+    ending: Ending = "finished" if step >= plan.steps else "paused"
+    behind = tuple(name for name in plan.logging.report_to if not has_whole_log(folder.trackers, name, ending))
+    if behind:
+        plan = dataclasses.replace(plan, logging=dataclasses.replace(plan.logging, report_to=behind))
+        with start_trackers(plan, folder, step, folder.config.read_text("utf-8") if folder.config.exists() else ""):
+            pass
 
 
 def start_trackers(plan: Plan, folder: RunFolder, resumed_at: int, config_text: str) -> Trackers:

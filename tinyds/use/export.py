@@ -3,14 +3,16 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from transformers import CONFIG_MAPPING, GenerationConfig
 
-from tinyds.checkpoint.locate import locate_model
+from tinyds.allow import Guard
+from tinyds.checkpoint.locate import divergence_behind, locate_model
 from tinyds.checkpoint.model_tokenizer import files_of_model
 from tinyds.errors import UserError
 from tinyds.files import write_files
@@ -19,8 +21,6 @@ from tinyds.model.files import config_file_of, own_class_of
 from tinyds.model.folder import config_json
 from tinyds.model.own.saved import record_in, source_files_in
 from tinyds.model.pretrained import StoredWeights, load_pretrained
-from tinyds.report import console
-from tinyds.use import hub
 from tinyds.use.gguf.file import GgufExport
 from tinyds.use.model_card import model_card
 
@@ -28,11 +28,13 @@ from tinyds.use.model_card import model_card
 def export(
     model: str | Path,
     out: Path,
+    guard: Guard,
     dtype: str = "float32",
     pth: bool = False,
     best: bool = False,
     trust_remote_code: bool = False,
     gguf_type: str | None = None,
+    is_for_the_hub: bool = False,
 ) -> str:
     """Write the model, its tokenizer and a model card to `out`, which appears whole or not at all.
 
@@ -43,14 +45,21 @@ def export(
         raise UserError(f"{out} already exists and is not empty. Choose another --out, or remove it.")
     source = locate_model(model, best)
     is_own = record_in(source) or (trust_remote_code and own_class_of(source))
+    if divergence := divergence_behind(source):
+        problem = f"{source} is from after its run diverged, at step {divergence.step:,}"
+        guard.refuse("diverged", problem, "Export an earlier checkpoint, such as the one that --best gives")
+    if is_own:
+        refuse_a_stock_type(config_file_of(source), guard)
+    if is_own and is_for_the_hub:
+        refuse_to_publish(source_files_in(source), guard)
     tokenizer_files = files_of_model(source)
-    gguf = GgufExport.checked(source, bool(is_own), gguf_type) if gguf_type else None
-    with _scratch_folder(out.resolve()) as scratch:
+    gguf = GgufExport.checked(source, bool(is_own), gguf_type, guard) if gguf_type else None
+    with scratch_folder(out.resolve()) as scratch:
         partial = scratch / "model"
         partial.mkdir()
         if gguf:
-            gguf.write(partial / "model.gguf")
-        state = _write_own(source, dtype, partial) if is_own else _write_stock(source, dtype, partial)
+            gguf.write(partial / "model.gguf", guard)
+        state = _write_own(source, dtype, partial) if is_own else _write_stock(source, dtype, partial, guard)
         write_files(partial, tokenizer_files)
         if pth:
             with (partial / "model.pth").open("wb") as file:  # given a path, torch would not say why a write failed
@@ -61,9 +70,26 @@ def export(
     return source
 
 
-def _write_stock(source: str, dtype: str, folder: Path) -> dict[str, torch.Tensor]:
+def refuse_a_stock_type(fields: Mapping[str, Any], guard: Guard) -> None:
+    """Refuse the config.json of a user's own model, if transformers would take it for a stock one."""
+    if fields.get("model_type") in CONFIG_MAPPING and "auto_map" not in fields:
+        guard.refuse(
+            "stock-class",
+            f"from_pretrained would open this export as a stock {fields['model_type']}, without any change that your "
+            "code makes to one",
+            "Make the model a subclass of transformers' class, in a file of its own",
+        )
+
+
+def refuse_to_publish(source_files: Collection[str], guard: Guard) -> None:
+    if source_files:
+        problem = f"pushing this model publishes its source: {', '.join(sorted(source_files))}"
+        guard.refuse("publish-source", problem, "Check that those files hold nothing private")
+
+
+def _write_stock(source: str, dtype: str, folder: Path, guard: Guard) -> dict[str, torch.Tensor]:
     """Have transformers write the weights, under the names that its other releases read. Returns the state dict."""
-    loaded = load_pretrained(source, console.warn, getattr(torch, dtype))
+    loaded = load_pretrained(source, guard, getattr(torch, dtype))
     for name, parameter in loaded.named_parameters():
         if not parameter.isfinite().all():
             raise _too_large(name, dtype)
@@ -88,11 +114,6 @@ def _write_own(source: str, dtype: str, folder: Path) -> dict[str, torch.Tensor]
             raise _too_large(name, dtype)
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
     fields = config_file_of(source) | {"dtype": dtype}
-    if fields.get("model_type") in CONFIG_MAPPING and "auto_map" not in fields:
-        console.warn(
-            f"from_pretrained will open this export as a stock {fields['model_type']}, without any change that your "
-            "code makes to one. Build the model with that code, and call load_state_dict."
-        )
     card = model_card(", ".join(map(str, fields.get("architectures") or ["A model"])), source, record_in(source))
     config = json.dumps(fields, indent=2, sort_keys=True)
     write_files(folder, source_files_in(source) | {"config.json": config.encode(), "README.md": card.encode()})
@@ -104,7 +125,7 @@ def _too_large(name: str, dtype: str) -> UserError:
 
 
 @contextlib.contextmanager
-def _scratch_folder(destination: Path) -> Iterator[Path]:
+def scratch_folder(destination: Path) -> Iterator[Path]:
     """A folder to work in, beside `destination`. If a kill leaves it behind, the next attempt clears it."""
     scratch = destination.with_name(f"{destination.name}.tinyds-partial")
     scratch.mkdir(parents=True, exist_ok=True)
@@ -120,14 +141,3 @@ def _scratch_folder(destination: Path) -> Iterator[Path]:
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def push(folder: Path, repository: str, private: bool, model: str | Path) -> None:
-    hub.upload(folder, repository, private, model)
-    console.say(f"Pushed to {repository}.")
-
-
-def export_and_push(run: Path, repository: str, private: bool) -> None:
-    with _scratch_folder(run / "upload") as scratch:
-        export(run, scratch / "model")
-        push(scratch / "model", repository, private, run)

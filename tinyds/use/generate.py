@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tokenizers.decoders import DecodeStream
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.model_tokenizer import open_models_tokenizer
 from tinyds.data.tokenizer import Tokenizer, prompt_ids
 from tinyds.device import choose_device
@@ -64,11 +65,17 @@ class TextWriter:
     """A saved model, ready to write. `sampling` holds arguments of `generate`, and is empty for greedy decoding."""
 
     def __init__(
-        self, source: str, trust_remote_code: bool, max_new_tokens: int, sampling: dict[str, Any], seed: int | None
+        self,
+        source: str,
+        trust_remote_code: bool,
+        guard: Guard,
+        max_new_tokens: int,
+        sampling: dict[str, Any],
+        seed: int | None,
     ) -> None:
         self.source = source
         self._device = choose_device()
-        self._saved = open_model(source, trust_remote_code, console.warn)
+        self._saved = open_model(source, trust_remote_code, guard)
         self.tokenizer, self._eos_ids = open_models_tokenizer(source)
         self._max_new_tokens = max_new_tokens
         self._sampling = sampling

@@ -1,7 +1,10 @@
 """Uploads to the Hugging Face Hub."""
 
+import fnmatch
+import glob
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +12,22 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
-from tinyds.checkpoint.run_folder import RunFolder
+from tinyds.data.tokenizer_files import DEFAULT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER_FILES
 from tinyds.errors import TinydsError, UserError, first_line
-from tinyds.report.console import warn
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write."
+# The files of a model. Any that a push does not replace would be read as part of the new one.
+_MODEL_FILES = (
+    *("*.safetensors", "*.safetensors.index.json", "pytorch_model*", "*.gguf", "model.pth", "*.py"),
+    *("generation_config.json", "adapter_config.json", "chat_template.json", DEFAULT_TEMPLATE, NAMED_TEMPLATES),
+    *TOKENIZER_FILES,
+)
 _RETRY_SECONDS = (1, 3, 9)
 _LONGEST_RETRY_SECONDS = 60
 
 
-def writable_repository(name: str) -> str:
-    """Check that the user's token can write to a repository, and return its full name. Nothing is created."""
+def writable_repository(name: str, private: bool) -> str:
+    """Check that a model may go to a repository, and return its full name. Nothing is created."""
     try:
         validate_repo_id(name)
     except ValueError as error:
@@ -35,6 +43,9 @@ def writable_repository(name: str) -> str:
     owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
     if owner and owner.lower() not in map(str.lower, owners):
         raise UserError(f"your token cannot write to {name}. Choose a repository under {' or '.join(owners)}.")
+    roles = {organization["name"].lower(): organization.get("roleInOrg") for organization in account.get("orgs", [])}
+    if roles.get(owner.lower()) in ("read", "no_access"):
+        raise UserError(f"you may only read in {owner}. Ask for write access there, or choose another repository.")
     owner = owner or account["name"]
     full_name = f"{owner}/{repository}"
     if writable and not {owner.lower(), full_name.lower(), ""} & {scope.lower() for scope in writable}:
@@ -42,7 +53,29 @@ def writable_repository(name: str) -> str:
             f"your fine-grained token cannot write to {full_name}, but only to {', '.join(writable)}. Give it write "
             "access there, or choose another repository."
         )
+    try:
+        _files_in(full_name, private)
+    except UserError:
+        raise
+    except Exception as error:
+        raise TinydsError(f"cannot ask the Hub about {full_name}: {first_line(error)}. Try again later.") from error
     return full_name
+
+
+def _files_in(repository: str, private: bool) -> list[str]:
+    """A repository's files, or none if it does not exist. A public one is refused for a model that is to be private."""
+    try:
+        found = HfApi().model_info(repository)
+    except HfHubHTTPError as error:
+        if error.response.status_code == 404:
+            return []
+        raise
+    if private and not found.private:
+        raise UserError(
+            f"{repository} exists and is public, so everybody would get this model. If you mean that, add --public to "
+            "`tinyds export`, or training.hub_private_repo=false to `tinyds train`. Or choose another repository."
+        )
+    return [file.rfilename for file in found.siblings or ()]
 
 
 def _account() -> dict[str, Any]:
@@ -77,32 +110,29 @@ def _writable_scopes(token: dict[str, Any]) -> list[str] | None:
     ]
 
 
-def check_before_training(name: str, output_dir: str, hub_model_id: str | None) -> str | None:
-    """Check the token now, so that a bad one does not surface only after training. Returns the full name, if known.
-
-    A run that has started is never held up for the Hub, since a requeued job has nobody to start it again. Its token
-    is checked when it is time to upload.
-    """
-    saved = RunFolder(output_dir).checkpoints.newest_state()
-    before = saved.settings if saved else {}
-    if before.get("training.push_to_hub") and before.get("training.hub_model_id") == hub_model_id:  # checked then
-        return None
-    try:
-        return writable_repository(name)
-    except TinydsError as error:
-        if not saved or isinstance(error, UserError):
-            raise
-        warn("cannot reach the Hub to check your token. Training goes on, and it is checked before the upload.")
-        return None
-
-
-def upload(folder: Path, repository: str, private: bool, model: str | Path) -> None:
+def upload(folder: Path, repository: str, private: bool, exported_with: Sequence[str]) -> None:
+    """Make the folder the repository's model. Other files, such as a licence, stay."""
     try:
         api = HfApi()
+        stale = [name for name in _files_in(repository, private) if _is_a_models(name) and not (folder / name).exists()]
         api.create_repo(repository, private=private, exist_ok=True)
-        api.upload_folder(repo_id=repository, folder_path=folder, commit_message="Upload a model trained with tinyds")
+        api.upload_folder(
+            repo_id=repository,
+            folder_path=folder,
+            commit_message="Upload a model trained with tinyds",
+            delete_patterns=list(map(glob.escape, stale)) or None,
+        )
+    except UserError:
+        raise
     except Exception as error:
+        words = [*exported_with, "--out", "NEW_FOLDER", "--push", repository, *([] if private else ["--public"])]
         raise TinydsError(
             f"the upload to {repository} failed: {first_line(error)}. The model is safe on disk. Try again with: "
-            f"tinyds export {shlex.quote(str(model))} --out NEW_FOLDER --push {repository}"
+            f"tinyds export {shlex.join(words)}"
         ) from error
+
+
+def _is_a_models(name: str) -> bool:
+    """Whether a file is part of the repository's own model. One in a folder is another's, such as a checkpoint's."""
+    patterns = [pattern for pattern in _MODEL_FILES if pattern.count("/") == name.count("/")]
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,11 +1,11 @@
-"""The model card. Whatever came from a user stands in a code block, so it stays text."""
+"""The model card. Whatever came from a user stands in a code block, so it stays text, and no path is given."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from tinyds.checkpoint.checkpoint import STATE, Checkpoint
-from tinyds.checkpoint.locate import run_of
+from tinyds.checkpoint.locate import divergence_behind, run_of
 from tinyds.config.reading import to_yaml
 from tinyds.data.tokenizer import tokenizer_folder
 from tinyds.data.tokenizer_files import tokenizer_config
@@ -24,6 +24,9 @@ from transformers import pipeline
 messages = [{"role": "user", "content": "What is the capital of France?"}]
 print(pipeline("text-generation", "PATH_OR_REPOSITORY")(messages)[0]["generated_text"][-1]["content"])
 ```"""
+_LEFT_OUT = ("training.output_dir", "training.push_to_hub", "training.hub_model_id", "training.hub_private_repo")
+_NAMES_A_MODEL = ("pretrained", "config", "tokenizer_name")  # a path, or a name on the Hub
+_NAMES_A_PATH = ("path", "eval_path", "data", "eval_tasks", "module", "checkpoint", "resume_from_checkpoint")
 _SPLITS = {"train": "training", "eval": "validation", "test": "test"}
 _FIGURES = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f", "tokens": ",.0f"}
 
@@ -33,6 +36,8 @@ def model_card(title: str, source: str, module: ModuleRecord | None = None) -> s
     heading = re.sub(r"[^\w ,]", "", title)  # a config.json can name its class anything
     front_matter = _FRONT_MATTER.replace("transformers", "pytorch") if module else _FRONT_MATTER
     parts = [front_matter, f"# {heading}", "A causal language model, exported by tinyds."]
+    if divergence := divergence_behind(source):
+        parts.append(f"**Its training diverged at step {divergence.step:,}, and this model is from after that.**")
     chats = "chat_template" in tokenizer_config(tokenizer_folder(source))
     parts += _own_usage(module) if module else [_CHAT_USAGE if chats else _USAGE]
     if (Path(source) / STATE).is_file():
@@ -51,7 +56,7 @@ def model_card(title: str, source: str, module: ModuleRecord | None = None) -> s
 
 
 def _own_usage(module: ModuleRecord) -> list[str]:
-    description = to_yaml({"model": module.reference, "arguments": module.arguments})
+    description = to_yaml(_without_paths({"model": module.reference, "arguments": module.arguments}))
     advice = "Build it from its source, and give `load_state_dict` the tensors in `model.safetensors`."
     return [advice, verbatim(description)]
 
@@ -63,7 +68,7 @@ def _lineage(settings: dict[str, Any], ancestors: list[dict[str, Any]]) -> list[
     if not ancestors and (parent := settings.get("training.resume_from_checkpoint")):  # all that older runs recorded
         stages.append({"checkpoint": parent})
     introduction = "Before the settings above applied, the model went through these stages, oldest first."
-    return ["## Lineage", introduction, verbatim(to_yaml(stages))] if stages else []
+    return ["## Lineage", introduction, verbatim(to_yaml(_without_paths(stages)))] if stages else []
 
 
 def _training_sections(step: int, results: dict[str, dict[str, Any]], settings: dict[str, Any]) -> list[str]:
@@ -72,5 +77,33 @@ def _training_sections(step: int, results: dict[str, dict[str, Any]], settings: 
         cells = [f"{figures[name]:{form}}" if figures.get(name) else "" for name, form in _FIGURES.items()]
         if any(cells):
             rows.append(f"| {_SPLITS[kind]} | {' | '.join(cells)} |")
-    with_values = {key: value for key, value in settings.items() if value not in (None, {})}
-    return [f"## Results at step {step:,}", "\n".join(rows), "## Settings", verbatim(to_yaml(with_values))]
+    with_values = {
+        key: value for key, value in settings.items() if value not in (None, {}, []) and key not in _LEFT_OUT
+    }
+    return [
+        f"## Results at step {step:,}",
+        "\n".join(rows),
+        "## Settings",
+        verbatim(to_yaml(_without_paths(with_values))),
+    ]
+
+
+def _without_paths(value: Any, setting: str = "") -> Any:
+    """Cut each path or URL down to its name. The rest would tell strangers of the user's machine and buckets."""
+    name = setting.rpartition(".")[2]
+    if isinstance(value, list):
+        return [_without_paths(item, setting) for item in value]
+    if isinstance(value, dict) and name in _NAMES_A_PATH:  # a mixture, whose folders may have the same name
+        return [{_name_of(path): weight} for path, weight in value.items()]
+    if isinstance(value, dict):
+        return {key: _without_paths(item, str(key)) for key, item in value.items()}
+    if not isinstance(value, str) or name == "sample_prompts":
+        return value
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not Path(value).exists()
+    is_path = name in _NAMES_A_PATH or (name in _NAMES_A_MODEL and not is_hub_name)
+    return _name_of(value) if is_path or re.match(r"[/~]|\.\.?/|\w+://", value) else value
+
+
+def _name_of(path: str) -> str:
+    """A path's last part. A checkpoint and a final model keep their run's name."""
+    return re.sub(r"^.*?([^/]+(/final|/checkpoints/step-\d+)?)/*$", r"\1", path)

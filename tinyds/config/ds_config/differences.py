@@ -5,19 +5,10 @@ from tinyds.config.ds_config.translate import LARGEST_SCALE_POWER
 from tinyds.config.schema import TrainingSettings
 
 
-def differences(file: DsConfig, training: TrainingSettings, schedule_is_stated: bool) -> list[str]:
+def differences(file: DsConfig, training: TrainingSettings) -> list[str]:
     """A warning for each difference that applies, given the final settings."""
     found = []
     params = file.block("optimizer", "params")
-    # An "auto" hands the choice to the trainer, so DeepSpeed has no result of its own to differ from.
-    states_optimizer = file.block("optimizer") and params.get("lr") != "auto"
-    has_schedule = file.block("scheduler") or schedule_is_stated
-    if states_optimizer and not has_schedule and training.lr_scheduler_type != "constant":
-        found.append(
-            f"it has an optimizer and no scheduler, so the learning rate follows a {training.lr_scheduler_type} "
-            "schedule where DeepSpeed would keep it constant. Set training.lr_scheduler_type to constant for that, or "
-            f"to {training.lr_scheduler_type} to keep this."
-        )
     if training.weight_decay and params.get("weight_decay") == training.weight_decay:
         found.append(
             "weight_decay applies to matrices and embeddings only, where DeepSpeed would decay norms and biases too. "

@@ -8,9 +8,6 @@ from tinyds.config.ds_config.file import DsConfig
 from tinyds.config.ds_config.keys import RULES, Fate
 from tinyds.config.layer import Layer
 
-# Only a run's own record spells out all three, since they are mostly null.
-_ALWAYS_RECORDED = {"model.config", "model.pretrained", "training.max_tokens"}
-
 
 def untranslated(content: Mapping[str, Any], block: str = "") -> dict[str, Any]:
     """A ds_config less the keys that the settings hold, so that those can be edited with no disagreement."""
@@ -34,5 +31,4 @@ def take_ds_config_from_beside(layer: Layer, path: Path) -> None:
 
 def lacks_its_ds_config(layer: Layer) -> bool:
     """Whether a layer is the record of a ZeRO run that does not say which stage ran."""
-    is_record = layer.values.keys() >= _ALWAYS_RECORDED
-    return is_record and layer.values.get("training.engine") == "zero" and layer.ds_config is None
+    return layer.spells_out_every_setting and layer.values.get("training.engine") == "zero" and layer.ds_config is None

@@ -1,7 +1,7 @@
-"""Imports the class or function that makes a user's model, and finds the source files that it needs."""
+"""Imports the class or function that makes a user's model."""
 
-import ast
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tinyds.errors import TinydsError, UserError, did_you_mean
+from tinyds.model.own.sources import file_of, imports_being_run, source_files
 
 Factory = Callable[..., Any]
 
@@ -32,6 +33,13 @@ class ModelCode:
     factory: Factory
     reference: str  # FILE.py:NAME or package.module:NAME, as it is found from a folder that holds `files`
     files: Mapping[str, bytes]  # by relative path. An installed package has none
+    first_file: Path | None = None
+    root: Path = Path()  # that `files` are relative to
+
+    def without_unused_files(self) -> "ModelCode":
+        """Drop the files that neither importing the model nor trying it has loaded. They may hold anything."""
+        needed = source_files(self.first_file, self.root, only_loaded=True) if self.first_file else {}
+        return dataclasses.replace(self, files={name: each for name, each in self.files.items() if name in needed})
 
     def digests(self) -> dict[str, str]:
         return {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
@@ -52,19 +60,19 @@ def load_code(reference: str, folder: Path | None = None) -> ModelCode:
         root, location = path.parent, path.name
     else:
         root, path = _find_module(location, base)
-    files = _source_files(path, root) if path else {}
+    files = source_files(path, root) if path else {}
     factory = _given.get((name, _digest(files)))
     if factory is None and not is_importable(reference):
         raise UserError(f"{name} was not defined at the top level of a file, so only its own program can build it.")
     if factory is None:
-        with users_traceback(f"importing {location}"):
+        with users_traceback(f"importing {location}"), imports_being_run():
             _being_imported.append(location)
             try:
                 module = _import(location, root, is_file)
             finally:
                 _being_imported.pop()
         factory = _attribute(module, name, location)
-    return ModelCode(factory, f"{location}:{name}", files)
+    return ModelCode(factory, f"{location}:{name}", files, path, root)
 
 
 def reference_to(factory: Factory) -> str:
@@ -78,11 +86,11 @@ def reference_to(factory: Factory) -> str:
     module = sys.modules.get(named.__module__)
     path = Path(getattr(module, "__file__", None) or "")
     if path.is_file() and not _is_installed(path) and not getattr(module, "__package__", None):
-        location, files = str(path), _source_files(path, path.parent)
+        location, files = str(path), source_files(path, path.parent)
     else:
         location = named.__module__
         root, source = _find_module(location, Path().absolute())
-        files = _source_files(source, root) if source else {}
+        files = source_files(source, root) if source else {}
     name = named.__qualname__ if named is factory else f"<partial {named.__qualname__}>"
     _given[name, _digest(files)] = factory
     return f"{location}:{name}"
@@ -133,51 +141,13 @@ def _find_module(name: str, base: Path) -> tuple[Path, Path | None]:
     """The folder from which a module is imported, and its file unless it is installed. Nothing is run."""
     parts = name.split(".")
     for folder in (base, *(Path(entry).absolute() for entry in sys.path)):
-        if path := _file_of(parts, folder):
+        if path := file_of(parts, folder):
             return (base, None) if _is_installed(path) else (folder, path)
     return base, None
 
 
-def _file_of(parts: list[str], folder: Path) -> Path | None:
-    stem = folder.joinpath(*parts)
-    candidates = [stem / "__init__.py", *([stem.with_name(f"{stem.name}.py")] if parts else [])]
-    return next((path for path in candidates if path.is_file()), None)
-
-
 def _is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(_PACKAGE)
-
-
-def _source_files(first: Path, root: Path) -> dict[str, bytes]:
-    """The content of a file, and of all that it imports from `root`, directly or not."""
-    files: dict[str, bytes] = {}
-    unread = [first, *(folder / "__init__.py" for folder in first.parents if root in folder.parents)]
-    while unread:
-        path = unread.pop()
-        if not path.is_file() or not path.is_relative_to(root) or path.is_relative_to(_PACKAGE):
-            continue
-        name = path.relative_to(root).as_posix()
-        if name not in files:
-            files[name] = path.read_bytes()
-            unread += _imported_files(files[name], path, root)
-    return files
-
-
-def _imported_files(source: bytes, path: Path, root: Path) -> Iterator[Path]:
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):  # importing it gives the message
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            folder, names = root, [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            folder = path.parents[node.level - 1] if node.level else root
-            names = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
-        else:
-            continue
-        for parts in (name.split(".") for name in names):
-            yield from filter(None, (_file_of(parts[:length], folder) for length in range(1, len(parts) + 1)))
 
 
 def _import(location: str, root: Path, is_file: bool) -> types.ModuleType:

@@ -17,12 +17,14 @@ from tinyds.model.own.anatomy import find_anatomy
 from tinyds.model.own.build import OwnModel, arguments_for, config_class_of
 from tinyds.model.own.code import ModelCode, users_traceback
 from tinyds.model.own.saved import record_in
+from tinyds.model.own.sources import imports_being_run
 from tinyds.model.probe import own_traits
 from tinyds.model.skeleton import Model, ModelSize, blocks_of, head_of, roles_of, saved_buffers, set_anatomy
 from tinyds.model.spec import ModelSpec
 
 # Settings of ours that are also likely names for a constructor's arguments.
 _SHARED_NAMES = ("depth", "activation", "mlp_type", "attn_implementation", "model_type")
+_LONGEST_TRIED = 1024  # tokens, for which all the logits are held at once
 
 
 def own_model(settings: ModelSettings, code: ModelCode, data: Manifest, seed: int) -> OwnModel:
@@ -46,7 +48,7 @@ def own_model(settings: ModelSettings, code: ModelCode, data: Manifest, seed: in
 
 def own_spec(settings: ModelSettings, own: OwnModel, vocabulary: int, seq_len: int) -> ModelSpec:
     """Build the model, and try it on the first `vocabulary` ids. `seq_len` is the length that is wanted of it."""
-    with fields_being_read() as read:
+    with fields_being_read() as read, imports_being_run():
         model = own.build()
         trial.disturb(model)
         with torch.random.fork_rng(devices=[]), users_traceback(f"the forward pass of {own.code.reference}"):
@@ -56,11 +58,13 @@ def own_spec(settings: ModelSettings, own: OwnModel, vocabulary: int, seq_len: i
                 context = longest if longest < seq_len else None
             tokens_BT = trial.some_tokens(vocabulary, min(trial.TOKENS, context or seq_len))
             scored_ids = trial.check_shape(model, tokens_BT, vocabulary)
+            behaviour = trial.behaviour_of(model, vocabulary, min(seq_len, context or seq_len, _LONGEST_TRIED))
             trial.check_causal(model, tokens_BT, vocabulary)
             anatomy = find_anatomy(model, tokens_BT, settings.blocks_module, settings.head_module)
             set_anatomy(model, anatomy)
             findings = trial.findings_of(model, tokens_BT, vocabulary)
             traits = own_traits(model, tokens_BT[:1], findings)
+            updated_buffers = trial.updated_buffers(model, tokens_BT, vocabulary)
 
     config = _config_of(model, scored_ids, context)
     size = ModelSize.of(model, config)
@@ -81,8 +85,10 @@ def own_spec(settings: ModelSettings, own: OwnModel, vocabulary: int, seq_len: i
         buffers=saved_buffers(model),
         traits=traits,
         fields_read=frozenset(read),
-        own=own,
+        own=dataclasses.replace(own, code=own.code.without_unused_files()),
         anatomy=anatomy,
+        updated_buffers=updated_buffers,
+        behaviour=behaviour,
     )
 
 

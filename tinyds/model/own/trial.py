@@ -135,6 +135,40 @@ def findings_of(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> Trial
     )
 
 
+@torch.no_grad()
+def updated_buffers(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> tuple[str, ...]:
+    """The buffers that each training pass changes anew, if they are saved or bear on the logits.
+
+    A cache or a flag, which is the same after a second pass as after the first, is none of them.
+    """
+
+    def logits_after_a_pass_over(ids_BT: torch.Tensor) -> torch.Tensor:
+        with torch.random.fork_rng(devices=[]):
+            run(model.train(), ids_BT)
+        return _with_fixed_noise(model, tokens_BT).logits
+
+    first_logits = logits_after_a_pass_over(tokens_BT)
+    first = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    second_logits = logits_after_a_pass_over((tokens_BT + 1) % vocabulary)
+    changed = [name for name, buffer in model.named_buffers() if not _same_values(buffer, first.get(name))]
+    if _same_values(first_logits, second_logits):
+        changed = [name for name in changed if name in model.state_dict()]
+    return tuple(changed)
+
+
+def _same_values(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and torch.equal(tensor.nan_to_num(), other.nan_to_num())
+
+
+@torch.no_grad()
+def behaviour_of(model: Model, vocabulary: int, length: int) -> tuple[float, ...]:
+    """A few figures of the model's output on fixed tokens. They change if its code computes anything else."""
+    outputs = _with_fixed_noise(model.train(), some_tokens(vocabulary, length, rows=1))
+    logits_TV = outputs.logits[0].nan_to_num(neginf=0)
+    auxiliary_loss = 0.0 if outputs.auxiliary_loss is None else outputs.auxiliary_loss.sum().item()
+    return (*logits_TV[-1, :8].tolist(), logits_TV.std().item(), auxiliary_loss)
+
+
 def _with_fixed_noise(model: Model, tokens_BT: torch.Tensor, seed: int = 0) -> Outputs:
     """Run the model with the same dropout every time, and put back any buffer that it updates."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if not torch.is_grad_enabled() else []

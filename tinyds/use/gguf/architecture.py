@@ -63,6 +63,12 @@ def approximations_of(config: ModelConfig) -> list[Approximation]:
     return found
 
 
+def rounding_in(config: ModelConfig) -> str | None:
+    if config.model_type == "gpt2":
+        return "llama.cpp rounds GELU to 16 bits on a CPU, which can move a log-probability by about 0.01"
+    return None
+
+
 def as_llama_cpp_runs(config: ModelConfig) -> ModelConfig:
     """A copy of the config, with its approximations made."""
     changed = copy.deepcopy(config)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as TensorType
 
+from tinyds.allow import Guard
 from tinyds.checkpoint.model_tokenizer import open_models_tokenizer
 from tinyds.data.tokenizer import Tokenizer, prompt_ids
 from tinyds.errors import UserError
@@ -44,7 +45,7 @@ class GgufExport:
     support: GgufSupport
 
     @classmethod
-    def checked(cls, source: str, is_own: bool, tensor_type: str) -> "GgufExport":
+    def checked(cls, source: str, is_own: bool, tensor_type: str, guard: Guard) -> "GgufExport":
         """Refuse a model that cannot be converted. No weights are read."""
         if is_own:
             raise _refusal(source, [OWN_CODE])
@@ -58,11 +59,14 @@ class GgufExport:
         if not 1 <= len(stop_ids) <= MAX_STOP_IDS:
             problem = f"its eos_token_id lists {len(stop_ids)} special tokens, and the file takes 1 to {MAX_STOP_IDS}"
             raise _refusal(source, [f"{problem}. Change that in its generation_config.json"])
+        for approximation in support.approximations:
+            problem = f"the GGUF file of {source} would not be exact: {approximation.reason}"
+            guard.refuse("inexact-gguf", problem, approximation.advice)
         return cls(source, TensorType[tensor_type.upper()], tokenizer, stop_ids, support)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, guard: Guard) -> None:
         """Write the file, and say how it differs from the model."""
-        model = load_pretrained(self.source, warn=lambda text: None)  # the rest of the export gives those warnings
+        model = load_pretrained(self.source, guard)
         for weight_name, weight in model.named_parameters():
             if not weight.isfinite().all():
                 raise UserError(f"{weight_name} is not finite in {self.source}. Export an earlier checkpoint.")
@@ -77,10 +81,10 @@ class GgufExport:
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
 
-        for approximation in self.support.approximations:  # no architecture has two
+        if self.support.approximations:
             approximated = type(model).from_pretrained(self.source, config=config, dtype=torch.float32)
             difference = measure_difference(model, approximated, prompt_ids(self.tokenizer, ""))
-            console.warn(f"{path.name} is not exact: {approximation.reason}. {difference}. {approximation.advice}.")
+            console.warn(f"{path.name} is not exact. {difference}.")
         for note in self.support.tokenizer_differences:
             console.warn(f"{path.name} is not exact: {note}.")
 

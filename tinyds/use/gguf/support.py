@@ -15,6 +15,7 @@ class GgufSupport:
     obstacles: list[str]  # any of which rules the file out
     approximations: list[architecture.Approximation]
     tokenizer_differences: list[str]
+    rounding: str | None = None  # that llama.cpp adds, whatever the file's type
 
     @classmethod
     def of(cls, config: ModelConfig, tokenizer: Tokenizer, is_own: bool = False) -> "GgufSupport":
@@ -24,19 +25,19 @@ class GgufSupport:
         obstacles = [*architecture.obstacles_in(config), *scheme.obstacles]
         if obstacles:
             return cls(obstacles, [], [])
-        return cls([], architecture.approximations_of(config), scheme.differences)
+        return cls([], architecture.approximations_of(config), scheme.differences, architecture.rounding_in(config))
 
     @property
     def conversion(self) -> str:
         if self.obstacles:
             return "refused"
-        return "inexact" if self.approximations or self.tokenizer_differences else "exact"
+        return "inexact" if self.approximations or self.tokenizer_differences or self.rounding else "exact"
 
     @property
     def reasons(self) -> list[str]:
         """Why it is not exact, with the way out where there is one."""
         approximations = [f"{each.reason}. {each.advice}" for each in self.approximations]
-        return [*self.obstacles, *approximations, *self.tokenizer_differences]
+        return [*self.obstacles, *approximations, *self.tokenizer_differences, *filter(None, [self.rounding])]
 
     def figures(self) -> dict[str, Any]:
         return {"conversion": self.conversion, "reasons": self.reasons}
@@ -48,4 +49,6 @@ class GgufSupport:
             "inexact": "converts, but not exactly",
             "refused": "cannot be converted",
         }
+        if self.approximations:
+            verdicts["inexact"] += ", and so only with --allow inexact-gguf"
         return [("GGUF", verdicts[self.conversion]), *(("", f"{reason}.") for reason in self.reasons)]

@@ -1,0 +1,64 @@
+"""Pushes an export to the Hub, and checks before training that a run's model can be pushed when it ends."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tinyds.allow import Guard
+from tinyds.checkpoint.run_folder import RunFolder
+from tinyds.errors import TinydsError, UserError
+from tinyds.model.folder import metadata_files
+from tinyds.plan.plan import Plan, Upload
+from tinyds.report import console
+from tinyds.storage.urls import with_urls
+from tinyds.use import hub
+from tinyds.use.export import export, refuse_a_stock_type, refuse_to_publish, scratch_folder
+
+
+@dataclass(frozen=True)
+class RunUpload:
+    settings: Upload
+    name: str
+    allow: tuple[str, ...]
+    repository: str | None  # the full name, if the token has been checked
+
+    @classmethod
+    def checked(cls, plan: Plan) -> "RunUpload":
+        """Check now, so that a refusal does not come only after training.
+
+        A run that has started is never held up for the Hub, since a requeued job has nobody to start it again. It is
+        checked when it is time to upload.
+        """
+        settings, folder = plan.upload, RunFolder(plan.saving.output_dir)
+        name = settings.hub_model_id or folder.path.resolve().name
+        saved = folder.checkpoints.newest_state()
+        before = saved.settings if saved else {}
+        if before.get("training.push_to_hub") and before.get("training.hub_model_id") == settings.hub_model_id:
+            return cls(settings, name, plan.allow, repository=None)
+        if own := plan.model.own:
+            guard = Guard(plan.allow, lambda text: None)  # the upload itself says what is allowed
+            refuse_a_stock_type(json.loads(metadata_files(plan.model, plan.data.seq_len, {})["config.json"]), guard)
+            refuse_to_publish(own.code.files, guard)
+        try:
+            repository = hub.writable_repository(name, settings.hub_private_repo)
+        except TinydsError as error:
+            if not saved or isinstance(error, UserError):
+                raise
+            console.warn("cannot reach the Hub to check your token. Training goes on, and it is checked later.")
+            repository = None
+        return cls(settings, name, plan.allow, repository)
+
+    def push(self, run: Path) -> None:
+        guard, private = Guard(self.allow, console.warn), self.settings.hub_private_repo
+        repository = self.repository or hub.writable_repository(self.name, private)
+        with scratch_folder(run / "upload") as scratch:
+            export(run, scratch / "model", guard, is_for_the_hub=True)
+            push(scratch / "model", repository, private, [with_urls(str(run))], guard)
+
+
+def push(folder: Path, repository: str, private: bool, exported_with: Sequence[str], guard: Guard) -> None:
+    """Upload an export. `exported_with` are the arguments of `tinyds export` that would make it again."""
+    again = [*exported_with, *(f"--allow={name}" for name in sorted(guard.lifted))]
+    hub.upload(folder, repository, private, again)
+    console.say(f"Pushed to {repository}.")
