@@ -10,7 +10,24 @@ from typing import NamedTuple
 from tinyds.errors import UserError, did_you_mean
 
 # Each name, with what allowing it does. docs/refusals.md lists them.
-PREP_REFUSALS: dict[str, str] = {}
+PREP_REFUSALS: dict[str, str] = {
+    "foreign-ids": "Pack ids that look like another tokenizer's",
+    "held-out-names": "Train on files that are named like a validation or test split",
+    "ignored-files": "Pack the few files of a folder that prep reads, and leave the rest",
+    "json-as-text": "Pack a file of JSON lines as plain text",
+    "masked-labels": "Train on every id, though a labels column keeps some out of the loss",
+    "much-skipped": "Pack what is left when much of the input is skipped",
+    "no-stop-token": "Use a chat template that ends answers with no special token",
+    "other-eos": "Pack ids whose documents end with another token than the tokenizer's EOS",
+    "padded-ids": "Train on ids that look like padding",
+    "repeated-input": "Pack an input whose documents another input has too",
+    "same-held-out": "Keep a validation split whose documents are all in the test split",
+    "stray-quote": "Pack a CSV cell that runs on through lines that look like rows",
+    "suspect-column": "Pack a column that holds little of the records' text",
+    "template-drops": "Use a chat template that leaves out a role or the tools",
+    "unsplit-documents": "Pack as text a marker that seems to stand between documents",
+    "unused-flag": "Pack though --separator or --text-column has no effect",
+}
 
 # Those of the commands that train a model or open one.
 MODEL_REFUSALS: dict[str, str] = {

@@ -76,6 +76,7 @@ def prep(
     workers: int | None = None,
     recipe: StrPath | None = None,
     overwrite: bool = False,
+    allow: str | Iterable[str] | None = None,
 ) -> Path | str:
     """Pack `sources` as `tinyds prep` does, and return the packed folder, or its URL if `out` is one.
 
@@ -107,10 +108,11 @@ def prep(
         "chat_template": chat_template,
         "workers": workers,
         "overwrite": overwrite or None,
+        "allow": allow,
     }
     settings = resolve_settings(flags, recipe)
     started = time.monotonic()
-    with objects, packing_progress() as progress, mirrored(settings, progress) as local:
+    with objects, packing_progress(settings.allow) as progress, mirrored(settings, progress) as local:
         packed = pack(local, objects, progress)
     if packed.already_done:
         headline = f"{packed.folder} is up to date: the input and settings are unchanged."

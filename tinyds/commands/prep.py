@@ -7,6 +7,7 @@ or a Hub dataset as OWNER/NAME[:CONFIG][@SPLIT]. With no source, a small built-i
 import argparse
 
 from tinyds import api
+from tinyds.commands.options import add_allow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a YAML file of these settings, or a bundled one: tinystories, fineweb-edu, pile",
     )
     add("--overwrite", action="store_true", help="replace packed data in --out, once the new data is complete")
+    add_allow(parser)
 
 
 def run(args: argparse.Namespace) -> None:

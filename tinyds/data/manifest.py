@@ -46,7 +46,9 @@ class Manifest(BaseModel):
     eos_id: int
     fingerprint: str  # of the content alone: the same tokens give the same value wherever the folder lies
     splits: dict[str, Split]
-    # The first release wrote neither of these.
+    # The first release wrote none of these.
+    removed: dict[str, NonNegativeInt] = {}  # documents that another split has too, by the reason
+    allowed: list[str] = []  # the refusals that were lifted
     tokenizer_sha256: dict[str, str] = {}  # by file
     checksum: str | None = None  # of all the other fields
 

@@ -48,6 +48,7 @@ class StagingState(BaseModel):
     try_fast: bool = True
     splits: dict[str, Split | ChatSplit] = {}
     skipped: dict[str, int] = {}  # conversations, which are passed over only once they are encoded
+    allowed: set[str] = set()  # the refusals that were lifted, which a resumed job may not meet again
 
 
 class OutputFolder:
@@ -153,7 +154,7 @@ class OutputFolder:
         for writer in writers:
             writer.flush()
         self._write_page_checksums(state.splits)  # now, while the newest shard is still cached in memory
-        write_json(self.staging / _STAGING_STATE, state.model_dump())
+        write_json(self.staging / _STAGING_STATE, state.model_dump(mode="json"))
 
     def _write_page_checksums(self, splits: dict[str, Split]) -> list[str]:
         """Give each staged shard that needs page checksums its file of them, and return all those files' names."""

@@ -32,7 +32,7 @@ def describe_job(
     by_content = sum(item.size or 0 for items in inputs.values() for item in items) <= HASHED_UP_TO_BYTES
     # A held-out split that names a source is covered by the digest of the input.
     given_as_sources = [split for split in HELD_OUT if isinstance(getattr(settings, split), str)]
-    left_out = {"sources", "out", "tokenizer", "workers", "overwrite", *given_as_sources}
+    left_out = {"sources", "out", "tokenizer", "workers", "overwrite", "allow", *given_as_sources}
     options = settings.model_dump(include=_ALWAYS_DIGESTED, exclude=left_out)
     options |= settings.model_dump(exclude=left_out, exclude_defaults=True)
     if settings.chat:

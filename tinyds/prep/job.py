@@ -102,12 +102,16 @@ class _Staging:
     def empty_state(self, try_fast: bool = True) -> StagingState:
         self.folder.start_afresh()
         splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in self.split_names}
-        return StagingState(job=self.job, try_fast=try_fast, splits=splits)
+        state = StagingState(job=self.job, try_fast=try_fast, splits=splits)
+        state.allowed = self.observer.guard.lifted  # one set, so that the state is saved with each name that is added
+        return state
 
     def state_so_far(self, dtype: str) -> StagingState:
         saved = self.folder.saved_state(self.job, dtype)
         if saved:
             self.observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
+            self.observer.guard.lifted |= saved.allowed
+            saved.allowed = self.observer.guard.lifted
         elif self.folder.can_resume():
             self.observer.note(
                 "starting again: the interrupted prep had other input or settings, or its shards are damaged."
@@ -124,6 +128,7 @@ class _Staging:
             "eos_id": vocabulary.eos_id,
             "fingerprint": fingerprint(splits, vocabulary),
             "splits": splits,
+            "allowed": sorted(state.allowed),
         }
 
 

@@ -2,8 +2,12 @@
 
 from typing import Protocol
 
+from tinyds.allow import Guard
+
 
 class Observer(Protocol):
+    guard: Guard  # for a sign that the result would not be what the user meant
+
     def stage(self, label: str, total_bytes: int | None = None) -> None:
         """A new stage begins. It will read `total_bytes` of input, where that is known."""
 
@@ -14,4 +18,4 @@ class Observer(Protocol):
         """Something the user should know. A job may read its input twice, and so repeat a note."""
 
     def warn(self, text: str) -> None:
-        """A sign that the result is not what the user meant. It may be repeated, as a note may."""
+        """A trouble that cannot make the result wrong. It may be repeated, as a note may."""

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from tinyds.allow import allowed_names
 from tinyds.config.reading import read_mapping
 from tinyds.config.values import NOT_A_PATH, is_url, problem_with_location
 from tinyds.errors import UserError, did_you_mean
@@ -54,6 +56,12 @@ class PrepSettings(BaseModel):
     chat_template: str | None = None
     workers: PositiveInt | None = None
     overwrite: bool = False
+    allow: tuple[str, ...] = ()
+
+    @field_validator("allow", mode="before")
+    @classmethod
+    def _known_refusals(cls, value: Any) -> tuple[str, ...]:
+        return allowed_names(value if isinstance(value, Iterable) else str(value))
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -134,13 +142,19 @@ def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | Non
     given = {key: value for key, value in flags.items() if value is not None}
     from_recipe = _read_recipe(os.fspath(recipe)) if recipe else {}
     try:
-        return PrepSettings(**(from_recipe | given))
+        settings = PrepSettings(**(from_recipe | given))
+        if "allow" in from_recipe:  # a refusal says to add its name, so the flag does not replace the recipe's names
+            given = {}
+            in_recipe = PrepSettings(allow=from_recipe["allow"]).allow
+            settings = settings.model_copy(update={"allow": (*in_recipe, *settings.allow)})
+        return settings
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
         where = f"--{key.replace('_', '-')}" if key in given else f"{recipe}: {key}"
         reason = problem["msg"].removeprefix("Value error, ")
-        raise UserError(f"{where} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
+        stop = "" if reason.endswith("?") else "."
+        raise UserError(f"{where} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}{stop}") from None
 
 
 def _read_recipe(name: str) -> dict[str, Any]:

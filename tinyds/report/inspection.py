@@ -6,6 +6,7 @@ from typing import Any
 from tinyds.config.layer import shown
 from tinyds.prep.chat.decoding import SCORED_MARKS, with_scored_text_marked
 from tinyds.report import console
+from tinyds.report.prep import removed_and_allowed
 
 Facts = dict[str, Any]
 _MOST_SIDE_BY_SIDE = 3
@@ -33,6 +34,7 @@ def _data(data: Facts) -> None:
         [
             ("data", f"{data['path']}, in blocks of {data['block_size']:,} {data['dtype']} tokens"),
             ("vocabulary", f"{data['vocab_size']:,}, with EOS {data['eos_id']} and BOS {shown(data['bos_id'])}"),
+            *removed_and_allowed(data["removed"], data["allowed"]),
             ("checksums", _verdict(data)),
         ]
     )

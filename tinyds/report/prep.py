@@ -3,23 +3,26 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
+from tinyds.allow import Guard
 from tinyds.data.manifest import ChatManifest, Manifest
 from tinyds.prep.chat.decoding import SCORED_MARKS
 from tinyds.prep.job import PrepResult
 from tinyds.report.console import console, counted, duration, say, show_facts, show_table, size, warn
 
 _SECONDS_BETWEEN_LINES = 10
+_REMOVED = {"held_out": "from train, as also held out", "in_test": "from validation, as also in the test split"}
 
 
 class PackingProgress:
     """The observer that a packing job reports to."""
 
-    def __init__(self, bar: Progress) -> None:
+    def __init__(self, bar: Progress, allow: Iterable[str]) -> None:
+        self.guard = Guard(allow, self.warn)
         self._bar = bar
         self._task = bar.add_task("", visible=False)
         self._notes: set[str] = set()
@@ -52,7 +55,7 @@ class PackingProgress:
 
 
 @contextmanager
-def packing_progress() -> Iterator[PackingProgress]:
+def packing_progress(allow: Iterable[str]) -> Iterator[PackingProgress]:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -66,10 +69,10 @@ def packing_progress() -> Iterator[PackingProgress]:
         *columns, console=console, transient=True, disable=not interactive, redirect_stderr=sys.stderr.isatty()
     )
     if bar.disable:  # stopping a disabled bar would print an empty line
-        yield PackingProgress(bar)
+        yield PackingProgress(bar, allow)
     else:
         with bar:
-            yield PackingProgress(bar)
+            yield PackingProgress(bar, allow)
 
 
 def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
@@ -83,11 +86,20 @@ def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
         [
             ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
             ("skipped", ", ".join(counted(n, kind) for kind, n in result.skipped.items()) or "nothing"),
+            *removed_and_allowed(manifest.removed, manifest.allowed),
             ("excerpt", result.excerpt.replace("\n", "\\n")),
         ]
     )
     if isinstance(manifest, ChatManifest):
         say(f"The model is trained to write what stands between {' and '.join(SCORED_MARKS)}.")
+
+
+def removed_and_allowed(removed: dict[str, int], allowed: list[str]) -> list[tuple[str, str]]:
+    """Return a line for each kind of document that prep removed, and one for the refusals that were lifted."""
+    facts = [("removed", f"{counted(n, 'document')} {_REMOVED.get(kind, kind)}") for kind, n in removed.items()]
+    if allowed:
+        facts.append(("allowed", ", ".join(allowed)))
+    return facts
 
 
 def _show_text_splits(manifest: Manifest) -> None:
