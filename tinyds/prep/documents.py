@@ -67,6 +67,11 @@ class ReadContext:
         self._said.add(topic)
         return is_new
 
+    def refuse(self, name: str, problem: str, way_out: str) -> None:
+        """Refuse, unless the user has allowed `name`. Then only its first case in this pass gets a warning."""
+        if self.first_time(f"refusal {name}"):
+            self.observer.guard.refuse(name, problem, way_out)
+
     def bad_record(self, place: str, problem: str, remedy: str = "Fix it", length: int = 0) -> None:
         """Refuse a record, or count it if the user chose to skip such records."""
         if not self.settings.skip_bad_records:

@@ -61,7 +61,7 @@ class PrepSettings(BaseModel):
     @field_validator("allow", mode="before")
     @classmethod
     def _known_refusals(cls, value: Any) -> tuple[str, ...]:
-        return allowed_names(value if isinstance(value, Iterable) else str(value))
+        return allowed_names(_as_list(value))
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -141,13 +141,10 @@ def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | Non
     """Read the recipe, if any, and override its settings with each flag that is not None."""
     given = {key: value for key, value in flags.items() if value is not None}
     from_recipe = _read_recipe(os.fspath(recipe)) if recipe else {}
+    if "allow" in given and "allow" in from_recipe:  # a refusal says to add its name, not to replace the others
+        given["allow"] = [*_as_list(from_recipe["allow"]), *_as_list(given["allow"])]
     try:
-        settings = PrepSettings(**(from_recipe | given))
-        if "allow" in from_recipe:  # a refusal says to add its name, so the flag does not replace the recipe's names
-            given = {}
-            in_recipe = PrepSettings(allow=from_recipe["allow"]).allow
-            settings = settings.model_copy(update={"allow": (*in_recipe, *settings.allow)})
-        return settings
+        return PrepSettings(**(from_recipe | given))
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
@@ -191,6 +188,10 @@ def _beside(folder: Path, value: Any) -> Any:
         return value
     matches = glob.iglob(value, root_dir=folder, recursive=True)  # noqa: PTH207 - Path.glob refuses absolute patterns
     return str(folder / value) if (folder / value).exists() or any(matches) else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def _path_as_text(value: Any) -> Any:

@@ -18,6 +18,7 @@ from tinyds.prep.chat.blocks import in_blocks
 from tinyds.prep.chat.conversation import BrokenConversation, Conversation, LabelledIds, has_answer
 from tinyds.prep.chat.encoding import ChatEncoder, Rendered, marked
 from tinyds.prep.chat.template import ChatTemplate, with_template
+from tinyds.prep.checks.result import is_much
 from tinyds.prep.documents import Chat, DocumentPart, ReadContext
 from tinyds.prep.folder import OutputFolder, StagingState
 from tinyds.prep.shards import ShardWriter
@@ -57,9 +58,11 @@ class ChatWriter:
             self._with_template.save(Path(folder))
             encoder = ChatEncoder(open_tokenizer(folder), self._context.settings.parse_special_tokens)
         if not encoder.end_of_turn_ids():
-            self._context.observer.warn(
+            self._context.refuse(
+                "no-stop-token",
                 "the chat template does not end an answer with one of the tokenizer's special tokens, so the model "
-                "will not learn to stop. Put {{ eos_token }} after each answer, or pass --chat-template chatml."
+                "will not learn to stop",
+                "Put {{ eos_token }} after each answer, or pass --chat-template chatml in its place",
             )
         return encoder
 
@@ -131,7 +134,7 @@ class ChatWriter:
             else:
                 try:
                     rendered = self._encoder.render(chat.conversation, self._max_characters)
-                    self._warn_of_what_is_left_out(chat.place, chat.conversation)
+                    self._refuse_what_is_left_out(chat.place, chat.conversation)
                 except BrokenConversation as problem:
                     self._context.bad_record(chat.place, str(problem))
                     continue
@@ -143,7 +146,7 @@ class ChatWriter:
         for (chat, rendered), tokens in zip(texts, encoded, strict=True):
             yield chat, tokens, sum(len(rendered.text[start:end].encode()) for start, end in rendered.answers)
 
-    def _warn_of_what_is_left_out(self, place: str, conversation: Conversation) -> None:
+    def _refuse_what_is_left_out(self, place: str, conversation: Conversation) -> None:
         """Try the template on the first message of each role but the assistant's, and on the first tools."""
         parts = [message["role"] for message in conversation.messages if message["role"] != "assistant"]
         if conversation.tools:
@@ -151,7 +154,8 @@ class ChatWriter:
         for part in parts:
             if self._context.first_time(part) and self._encoder.leaves_out(part, conversation):
                 what = "the tools" if part == "tools" else f"{part} messages"
-                self._context.observer.warn(f"the chat template leaves out {what}, as at {place}.")
+                problem = f"the chat template leaves out {what}, as at {place}"
+                self._context.refuse("template-drops", problem, "Give a --chat-template that writes them")
 
     def _skip(self, kind: str, chat: Chat, reason: str) -> None:
         if not self._context.skipped[kind]:
@@ -159,21 +163,26 @@ class ChatWriter:
         self._context.skipped[kind] += 1
 
     def _report(self, splits: dict[str, ChatSplit]) -> None:
-        """Warn if much of the input was left out, and refuse if no training data is left."""
+        """Refuse if much of the input was left out, or if no training data is left."""
         skipped = self._context.skipped
         total = skipped.total() + sum(split.documents for split in splits.values())
         reasons = {
-            TOO_LONG: f"are longer than a block of {self._block_size:,} tokens. Raise --block-size, up to the model's "
-            "context",
-            NO_ANSWER: "have no answer to train on. Check the roles, or the column of the answers",
-            "bad record": "are refused by the chat template. Run without --skip-bad-records to see why",
+            TOO_LONG: (
+                f"are longer than a block of {self._block_size:,} tokens",
+                "Raise --block-size, up to the model's context",
+            ),
+            NO_ANSWER: ("have no answer to train on", "Check the roles, or the column of the answers"),
+            "bad record": ("cannot be rendered", "Run without --skip-bad-records to see why"),
         }
+        if not is_much(skipped["bad record"], skipped["bad record"] / total):
+            del reasons["bad record"]
         problems = [
-            f"{skipped[kind]:,} of {total:,} conversations {reason}."
-            for kind, reason in reasons.items()
+            (f"{skipped[kind]:,} of {total:,} conversations {reason}", way_out)
+            for kind, (reason, way_out) in reasons.items()
             if skipped[kind] > _MAX_SKIPPED_SHARE * total
         ]
         if not splits["train"].tokens:
-            raise UserError(" ".join(["no conversation is left to train on:", *problems]))
-        for problem in problems:
-            self._context.observer.warn(problem)
+            sentences = [f"{problem}. {way_out}." for problem, way_out in problems]
+            raise UserError(" ".join(["no conversation is left to train on:", *sentences]))
+        for problem, way_out in problems:
+            self._context.refuse("much-skipped", problem, way_out)

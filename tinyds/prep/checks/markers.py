@@ -12,6 +12,7 @@ _SEARCHED_IN_ALL = 8_000_000
 _MAX_CHARACTERS_BETWEEN = 1_000_000  # a marker that is rarer than this is only being mentioned
 _CANDIDATE = re.compile(r"<[^<>\s]{1,40}>|\[[A-Z_/]{3,20}\]|[\0\x1e]")
 _USUAL_MARKER = re.compile(r"<[|｜]\w+[|｜]>|</s>|<eos>|<(start|end)_of_turn>", re.IGNORECASE)
+_ENDS_A_SENTENCE = re.compile(r"""[.!?。]["'”」]?\s?\Z""")
 _SEPARATOR_CODES = {"\0": r"\0", "\x1e": r"\x1e"}  # as --separator takes them
 
 
@@ -21,6 +22,7 @@ class MarkerCheck:
         self._special = set(vocabulary.special_tokens.values())
         self._document_ends = {*_SEPARATOR_CODES, END_OF_TEXT, vocabulary.eos_token, "<|end_of_text|>", "</s>", "<eos>"}
         self._counts: Counter[str] = Counter()
+        self._between_documents: Counter[str] = Counter()  # of the markers that end a line or a sentence
         self._first_seen_in: dict[str, str] = {}
         self._searched = 0
         self._input = ""
@@ -34,12 +36,16 @@ class MarkerCheck:
             return
         self._searched += len(text)
         self._searched_in_input += len(text)
-        for found in _CANDIDATE.findall(text):
+        for match in _CANDIDATE.finditer(text):
+            found, start = match[0], match.start()
             if found in self._special or found in _SEPARATOR_CODES or _USUAL_MARKER.fullmatch(found):
                 self._counts[found] += 1
                 self._first_seen_in.setdefault(found, name)
+                if text.startswith("\n", match.end()) or _ENDS_A_SENTENCE.search(text, max(0, start - 3), start):
+                    self._between_documents[found] += 1
 
     def notes(self) -> Iterator[str]:
+        """Describe the markers. Refuse one that is nearly always placed as the end of a document would be."""
         markers = [name for name, n in self._counts.most_common() if n * _MAX_CHARACTERS_BETWEEN >= self._searched]
         if self._context.settings.parse_special_tokens:
             markers = [marker for marker in markers if marker not in self._special]
@@ -47,10 +53,12 @@ class MarkerCheck:
         ends = [marker for marker in markers if marker in self._document_ends]
         if ends and self._context.has_text_files:
             typed = _SEPARATOR_CODES.get(ends[0], ends[0])
-            yield (
-                f"{self._first_seen_in[ends[0]]} holds {typed} inside its documents, where it is packed as text. "
-                f"If it stands between documents, pass --separator '{typed}'."
-            )
+            problem = f"{self._first_seen_in[ends[0]]} holds {typed} inside its documents, where it is packed as text"
+            way_out = f"If it stands between documents, pass --separator '{typed}' to split them there"
+            if self._between_documents[ends[0]] >= max(3, 0.8 * self._counts[ends[0]]):
+                self._context.refuse("unsplit-documents", problem, way_out)
+            else:
+                yield f"{problem}. {way_out}."
         known = [marker for marker in markers if marker in self._special]
         if known:
             yield (

@@ -1,12 +1,14 @@
-"""Finds an input whose documents were all read before, such as a file beside its own archive."""
+"""Refuses an input whose documents were all read before in its split, such as a file beside its own archive."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
+from tinyds.prep.documents import ReadContext
+
 REMEMBERED_DOCUMENTS = 100_000
+_SEEDS = {"train": 2, "validation": 3, "test": 4}  # what two splits share is removed, and is no repeat
 
 
 @dataclass
@@ -23,7 +25,8 @@ class _Repeats:
 class RepeatCheck:
     """Samples documents by their hash, so that a copy is sampled if its original is, and memory stays flat."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
         self._first_seen_in: dict[int, str] = {}  # by hash
         self._hash_limit = 2**64
         self._length = 0
@@ -31,12 +34,11 @@ class RepeatCheck:
         self._copies: list[_Repeats] = []
 
     def add(self, name: str, content: str | np.ndarray) -> None:
-        key = xxhash.xxh3_64_intdigest(content.encode() if isinstance(content, str) else content.tobytes(), seed=2)
+        data = content.encode() if isinstance(content, str) else content.tobytes()
+        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[self._context.bookmarks.here.split])
         if key >= self._hash_limit:
             return
-        if name != self._current.name:
-            self._finish_input()
-            self._current = _Repeats(name)
+        self._current.name = name
         self._length += len(content)
         self._current.documents += 1
         self._current.length += len(content)
@@ -48,19 +50,21 @@ class RepeatCheck:
             self._hash_limit //= 2
             self._first_seen_in = {key: seen for key, seen in self._first_seen_in.items() if key < self._hash_limit}
 
-    def warnings(self) -> Iterator[str]:
-        self._finish_input()
-        copies = self._copies
-        if sum(copy.length for copy in copies) < self._length / 10:
-            # A few identical one-document files are ordinary, as in a folder of source code.
-            copies = [copy for copy in copies if copy.documents >= 5 or copy.name.startswith(copy.original)]
-        if copies:
-            others = f" So do {len(copies) - 1:,} more inputs." if len(copies) > 1 else ""
-            yield (
-                f"{copies[0].name} repeats the documents of {copies[0].original}, so they are packed twice.{others} "
-                "Remove the duplicate, or name the files that you want with a glob."
-            )
+    def finish_input(self) -> None:
+        finished, self._current = self._current, _Repeats("")
+        if finished.repeated_length > 0.9 * finished.length:
+            self._copies.append(finished)
+            if finished.documents >= 5 or finished.name.startswith(finished.original):
+                self._refuse(finished)
 
-    def _finish_input(self) -> None:
-        if self._current.repeated_length > 0.9 * self._current.length:
-            self._copies.append(self._current)
+    def finish(self) -> None:
+        """A few identical one-document files are ordinary, as in a folder of source code. Many are not."""
+        if self._copies and sum(copy.length for copy in self._copies) >= self._length / 10:
+            self._refuse(self._copies[0])
+
+    def _refuse(self, copy: _Repeats) -> None:
+        self._context.refuse(
+            "repeated-input",
+            f"{copy.name} repeats the documents of {copy.original}",
+            "Remove the duplicate, or name the files that you want with a glob",
+        )

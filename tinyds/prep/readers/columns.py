@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -117,11 +118,11 @@ def way_in(sample: list[Fields]) -> str:
         if chat:
             return (
                 f'It looks like chats, with their turns in "{chat}". Pass --chat to train on their answers, or '
-                f"--text-column {name} to pack the turns one after another as plain text"
+                f"--text-column {shlex.quote(name)} to pack the turns one after another as plain text"
             )
         is_nested = any(isinstance(fields.get(path[0]), dict | list) for fields in sample)
         if is_nested and 4 * length >= lengths.total():
-            return f'The text looks nested, in "{name}". Pass --text-column {name} to read it'
+            return f'The text looks nested, in "{name}". Pass --text-column {shlex.quote(name)} to read it'
         if is_nested:
             return 'The text is nested under many keys. Write one record for each document, with a "text" field'
     if any(plain_name(column) in ("instruction", "prompt") for fields in sample for column in fields):
@@ -149,7 +150,7 @@ def _is_not_the_text(column: str, sample: list[Fields]) -> bool:
 
 
 def _check_share_of_text(place: str, chosen_path: FieldPath, sample: list[Fields], context: ReadContext) -> None:
-    """Tell the user if the chosen field holds little of the records' prose, with a warning if it is in doubt."""
+    """Tell the user if the chosen field holds little of the records' prose, and refuse if the choice is in doubt."""
     chosen = []
     others: Counter[FieldPath] = Counter()
     for path, text in _all_strings(sample):
@@ -163,18 +164,17 @@ def _check_share_of_text(place: str, chosen_path: FieldPath, sample: list[Fields
     name = _dotted(chosen_path)
     ((largest, _),) = others.most_common(1)
     share = length / (length + others.total())
-    message = (
-        f'"{name}" holds only {share:.1%} of the text in the first records of {place}. "{_dotted(largest)}" holds '
-        f"more: to pack that, pass --text-column {_dotted(largest)}."
-    )
+    problem = f'"{name}" holds only {share:.1%} of the text in the first records of {place}'
+    way_out = f'"{_dotted(largest)}" holds more: pass --text-column {shlex.quote(_dotted(largest))} to pack that'
     if context.settings.text_column:
         is_suspect = not any(map(_is_prose, chosen))
     else:
         is_a_guess = column_by_name(chosen_path, context) is None
         is_suspect = is_a_guess or length < _SHORT_CHARACTERS * len(chosen)
-    if context.first_time(f"little text in {name}"):  # one file speaks for the others
-        tell = context.observer.warn if is_suspect else context.observer.note
-        tell(message)
+    if is_suspect:
+        context.refuse("suspect-column", problem, way_out)
+    elif context.first_time(f"little text in {name}"):  # one file speaks for the others
+        context.observer.note(f"{problem}. {way_out}.")
 
 
 def _all_strings(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]:

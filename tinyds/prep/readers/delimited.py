@@ -171,10 +171,12 @@ def _records(file: TextFile, layout: _CsvLayout, context: ReadContext) -> Iterat
             problem = f"the header has {len(header)} cells, and this row {len(row)}"
             bad_row(problem, "Put cells that hold the delimiter in quotes")
         else:
-            if _has_swallowed_rows(lines.of_row, layout) and context.first_time("swallowed rows"):
-                context.observer.warn(
+            if _has_swallowed_rows(lines.of_row, layout):
+                context.refuse(
+                    "stray-quote",
                     f"{file.path}, line {lines.row_start:,}: one cell runs on through {len(lines.of_row) - 1:,} "
-                    "lines that look like rows, and is packed as one document. Check for a stray quotation mark."
+                    "lines that look like rows",
+                    "Check for a stray quotation mark",
                 )
             yield lines.row_start, dict(zip(header, row, strict=False))
 

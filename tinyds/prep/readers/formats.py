@@ -74,7 +74,7 @@ def _read_text_format(path: Path, kind: str | None, source: str, context: ReadCo
                 yield from read_records(str(path), source, "line", json_records(file, kind, context), context)
             else:
                 _refuse_for_chat(path, context)
-                _warn_of_json_lines(path, file.head, context)
+                _refuse_json_lines(path, file.head, context)
                 yield from read_text(file, context)
 
 
@@ -113,12 +113,13 @@ def _starts_with_record(head: str, context: ReadContext) -> bool:
     return first is not None and column_by_name(first, context) is not None
 
 
-def _warn_of_json_lines(path: Path, head: str, context: ReadContext) -> None:
+def _refuse_json_lines(path: Path, head: str, context: ReadContext) -> None:
     lines = head.split("\n", 2)[:2]
-    if len(lines) == 2 and all(map(_json_object, lines)) and context.first_time("JSON lines as text"):
-        context.observer.warn(
-            f"{path} looks like JSON lines, but is packed as plain text, braces and all. "
-            "To read it as records, give it the extension .jsonl."
+    if len(lines) == 2 and all(map(_json_object, lines)):
+        context.refuse(
+            "json-as-text",
+            f"{path} looks like JSON lines, but its name makes it plain text, braces and all",
+            "To read it as records, give it the extension .jsonl",
         )
 
 

@@ -60,22 +60,24 @@ def _unpadded_rows(
         elif not ids.size:
             context.skipped["empty document"] += 1
         else:
-            if number <= _ROWS_INSPECTED:
-                _warn_of_masked_labels(name, fields, context)
+            _refuse_masked_labels(place, fields, context)
             yield checked_ids(ids, vocab_size, place, 0), len(ids) < len(row)
 
 
-def _warn_of_masked_labels(name: str, fields: dict[str, Any], context: ReadContext) -> None:
-    """Warn if a row's labels keep ids out of the loss, other than its padding and the two at its ends."""
+def _refuse_masked_labels(place: str, fields: dict[str, Any], context: ReadContext) -> None:
+    """Refuse a row whose labels keep ids out of the loss, other than its padding and the two at its ends."""
     labels = fields.get(LABELS_COLUMN)
-    if not isinstance(labels, list | np.ndarray):
+    if not isinstance(labels, list | np.ndarray) or _IGNORED_LABEL not in labels:
         return
     mask = fields.get(MASK_COLUMN)
-    kept = labels if mask is None else itertools.compress(labels, mask)
-    if _IGNORED_LABEL in list(kept)[1:-1] and context.first_time("masked labels"):
-        context.observer.warn(
-            f"the {LABELS_COLUMN} column of {name} keeps some ids out of the loss, but every id will be trained on. "
-            f"Pass --chat to keep the labels. If those ids are padding, mark them with an {MASK_COLUMN} column."
+    is_ignored = np.asarray(labels) == _IGNORED_LABEL
+    if mask is not None and len(mask) == len(labels):
+        is_ignored = is_ignored[np.asarray(mask, bool)]
+    if is_ignored[1:-1].any():
+        context.refuse(
+            "masked-labels",
+            f"{place}: the {LABELS_COLUMN} column keeps some ids out of the loss, but plain text trains on every id",
+            f"Pass --chat to keep the labels. If those ids are padding, mark them with an {MASK_COLUMN} column",
         )
 
 

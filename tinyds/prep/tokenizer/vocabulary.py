@@ -68,6 +68,8 @@ class Vocabulary:
         self.bos_id = _added_bos(tokenizer)
         if self.bos_id is not None:
             self._roles.setdefault("bos_token", str(tokenizer.id_to_token(self.bos_id)))
+        self.named_bos_id = ids.get(self._roles.get("bos_token", ""))  # whether or not the tokenizer adds it
+        self.unk_id = ids.get(self._roles.get("unk_token", ""))
         _add_only_bos(tokenizer, self.bos_id)
         self.special_tokens = _special_tokens(tokenizer)
         keep_special_text_ordinary(tokenizer)
