@@ -35,10 +35,17 @@ class ReadingPlace:
     training_length: int = 0
     capped_length: int = 0
     capped_documents: dict[int, str] = field(default_factory=dict)  # each one's split, by its hash
+    removed: dict[str, int] = field(default_factory=dict)  # as in the manifest
+    is_mended: bool = False  # whether the pass has yielded anything otherwise than the first rules did
     # For the checks on the result.
     documents: int = 0
     length: int = 0
     remembered_by_readers: ReadersMemory | None = None
+
+    def count_removed(self, reason: str, n_documents: int) -> None:
+        if n_documents:
+            self.removed[reason] = self.removed.get(reason, 0) + n_documents
+            self.is_mended = True
 
     def begin_input(self, split: str, number: int) -> None:
         self.split = split
@@ -56,10 +63,15 @@ class Bookmarks:
         self.here = copy.deepcopy(start) or ReadingPlace()  # which the pass keeps up to date
         self._behind_the_writer = start
         self._ahead: deque[ReadingPlace] = deque()
+        self._leaves_more = True
 
     def leave_one(self, memory: ReadersMemory) -> None:
         """Mark this place. Every document before it must have been passed on, and none after it read."""
-        self._ahead.append(copy.deepcopy(dataclasses.replace(self.here, remembered_by_readers=memory)))
+        if self._leaves_more:
+            self._ahead.append(copy.deepcopy(dataclasses.replace(self.here, remembered_by_readers=memory)))
+
+    def leave_no_more(self) -> None:
+        self._leaves_more = False
 
     def counting(self, segments: Iterable[T]) -> Iterator[T]:
         for segment in segments:

@@ -1,6 +1,7 @@
 """Reads all the inputs as one repeatable stream of documents, each with its split."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,10 +10,12 @@ from tinyds.prep.bookmark import Bookmarks, ReadingPlace
 from tinyds.prep.checks.result import ResultCheck
 from tinyds.prep.documents import DocumentPart, Input, ReadContext
 from tinyds.prep.observer import Observer
+from tinyds.prep.overlap import HeldOutDocuments, RoutedPart
 from tinyds.prep.settings import HELD_OUT, PrepSettings
 from tinyds.prep.splits import DEFAULT_FRACTION, HeldOutShare, Holdout
 from tinyds.prep.tokenizer.vocabulary import Vocabulary
 
+Reader = Callable[[Input], Iterator[DocumentPart]]
 _ORDER = ("train", *HELD_OUT)  # in which the splits are read
 
 
@@ -30,20 +33,25 @@ class DocumentStream:
         self._observer = observer
         self._vocabulary = vocabulary
         self.skipped: dict[str, int] = {}
+        self.removed: dict[str, int] = {}
+        self._rows_are_documents: dict[str, bool] = {}  # as the training sources decide it
+        self._removed_from = self._held_out_documents()
         shares = self._held_out_shares()
         carved_out = {share.split for share in shares}
         self.split_names = [split for split in ("train", *HELD_OUT) if split in inputs or split in carved_out]
         context = self._begin_pass("Surveying", [])
-        self._holdout = Holdout(shares, self._read("train", context), observer, may_cut=not settings.chat)
+        surveyed = self._read_without_held_out("train", context)
+        self._holdout = Holdout(shares, surveyed, observer, may_cut=not settings.chat)
+        self.is_mended = self._holdout.is_mended  # as in ReadingPlace, as far as is known yet
 
     def training_text(self) -> Iterator[str]:
         """Yield the text of the training split alone, for training a tokenizer."""
         context = self._begin_pass("Sampling", ["train"])
-        for split, part in self._holdout.route(self._read("train", context), context.bookmarks.here):
+        for split, part in self._routed("train", context):
             if split == "train" and isinstance(part.content, str):
                 yield part.content
 
-    def parts(self, vocabulary: Vocabulary, bookmarks: Bookmarks) -> Iterator[tuple[str, DocumentPart]]:
+    def parts(self, vocabulary: Vocabulary, bookmarks: Bookmarks) -> Iterator[RoutedPart]:
         """Yield every document, or part of a long one, with the name of its split. Then report on what was read.
 
         `vocabulary` is the one that will encode them, whether it was named or trained. The pass begins where
@@ -52,12 +60,67 @@ class DocumentStream:
         context = self._begin_pass("Packing", list(self._inputs))
         context.go_on_from(bookmarks)
         check = ResultCheck(vocabulary, context)
-        yield from self._holdout.route(self._read("train", context, check.watch), bookmarks.here)
-        for split in HELD_OUT:
-            if split in self._inputs:
-                yield from ((split, part) for part in self._read(split, context, check.watch))
+        for split in self._inputs:
+            yield from self._routed(split, context, check.watch)
         self.skipped = dict(context.skipped)
+        self.removed = bookmarks.here.removed
+        self.is_mended |= bookmarks.here.is_mended
         check.report()
+
+    def _routed(self, split: str, context: ReadContext, reader: Reader | None = None) -> Iterator[RoutedPart]:
+        """Yield what is kept of one split's inputs. Each part comes with the split that it ends up in."""
+        parts = self._read_without_held_out(split, context, reader)
+        routed: Iterator[RoutedPart] = ((split, part) for part in parts)
+        if split == "train":
+            routed = self._holdout.route(parts, context.bookmarks.here)
+        if split in self._removed_from:
+            routed = self._removed_from[split].removed_from_streams(routed, context.bookmarks)
+        has_training_text = split != "train" or context.bookmarks.start is not None
+        for each in routed:
+            has_training_text |= each[0] == "train"
+            yield each
+        if not has_training_text:
+            raise UserError(
+                "nothing is left to train on: the documents of the training sources are all held out too. "
+                "Give --validation and --test other documents, or a fraction such as 0.05."
+            )
+
+    def _read_without_held_out(
+        self, split: str, context: ReadContext, reader: Reader | None = None
+    ) -> Iterator[DocumentPart]:
+        parts = self._read(split, context, reader)
+        if split in self._removed_from:
+            return self._removed_from[split].removed_from(parts, context.bookmarks)
+        return parts
+
+    def _held_out_documents(self) -> dict[str, HeldOutDocuments]:
+        """Read the held-out sources, and return what must be removed from each split. Test loses nothing."""
+        given = [split for split in HELD_OUT if split in self._inputs]
+        if not given:
+            return {}
+
+        def documents_of(splits: list[str], reason: str) -> HeldOutDocuments:
+            return HeldOutDocuments(partial(self._read_held_out, splits), self._vocabulary, reason)
+
+        context = self._begin_pass("Reading the held-out sources", [])
+        first = next(self._read("train", context))
+        self._rows_are_documents = context.rows_are_documents
+        removed_from = {"train": documents_of(given, "held_out")}
+        removed_from["train"].hashes(of_text=isinstance(first.content, str))
+        if len(given) == 2:
+            test = documents_of(["test"], "in_test")
+            if test.holds_all(documents_of(["validation"], "")):
+                problem = "every validation document is in the test split too"
+                context.refuse("same-held-out", problem, "Give each its own source, or pass --test 0 for none")
+            else:
+                removed_from["validation"] = test
+        return removed_from
+
+    def _read_held_out(self, splits: list[str]) -> Iterator[DocumentPart]:
+        context = self._context()
+        context.rows_are_documents.update(self._rows_are_documents)
+        for split in splits:
+            yield from self._read(split, context)
 
     def _held_out_shares(self) -> list[HeldOutShare]:
         """The splits that are to be taken out of the training text."""
@@ -77,11 +140,12 @@ class DocumentStream:
         if sizes and None not in sizes and not self._settings.limit:
             total_bytes = sum(size or 0 for size in sizes)
         self._observer.stage(label, total_bytes)
+        return self._context()
+
+    def _context(self) -> ReadContext:
         return ReadContext(self._settings, self._observer, self._vocabulary.size if self._vocabulary else None)
 
-    def _read(
-        self, split: str, context: ReadContext, reader: Callable[[Input], Iterator[DocumentPart]] | None = None
-    ) -> Iterator[DocumentPart]:
+    def _read(self, split: str, context: ReadContext, reader: Reader | None = None) -> Iterator[DocumentPart]:
         """Yield the documents of one split's inputs. `reader` stands in for each input's own `read`."""
         read = reader or (lambda item: item.read(context))
         inputs = self._unread_inputs(split, context.bookmarks.here)

@@ -42,6 +42,7 @@ class StagingState(BaseModel):
     """How far an unfinished job has come. It is saved beside the staged shards, so that the job can resume."""
 
     job: dict[str, str]
+    rules: int = 1  # the version of the rules that chose and split the staged documents
     batches: int = 0
     segments: int = 0  # in those batches
     bookmark: ReadingPlace | None = None  # the last within them, if a Hub dataset has left any

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,9 @@ from tinyds.prep.tokenizer.loading import load_vocabulary
 from tinyds.prep.tokenizer.training import parse_request, train_vocabulary
 from tinyds.prep.tokenizer.vocabulary import Vocabulary
 from tinyds.prep.writing import write_shards
+
+# Rules 2 remove held-out documents, read Megatron's .idx, and leave outsized documents out of a share.
+RULES = 2
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             assert vocabulary
             if settings.parse_special_tokens:
                 vocabulary.parse_special_tokens()
-            staging = _Staging(folder, {**job, "tokenizer": vocabulary.digest}, documents.split_names, observer)
+            staging = _Staging(folder, {**job, "tokenizer": vocabulary.digest}, documents, observer)
             if settings.chat:
                 manifest, skipped = _pack_chats(documents, vocabulary, template, settings, staging, observer)
             else:
@@ -96,17 +99,32 @@ class _Staging:
 
     folder: OutputFolder
     job: dict[str, str]
-    split_names: list[str]
+    documents: DocumentStream
     observer: Observer
 
     def empty_state(self, try_fast: bool = True) -> StagingState:
         self.folder.start_afresh()
-        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in self.split_names}
-        state = StagingState(job=self.job, try_fast=try_fast, splits=splits)
+        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in self.documents.split_names}
+        state = StagingState(job=self.job, rules=RULES, try_fast=try_fast, splits=splits)
         state.allowed = self.observer.guard.lifted  # one set, so that the state is saved with each name that is added
         return state
 
-    def state_so_far(self, dtype: str) -> StagingState:
+    def written(self, write: Callable[[StagingState], None], dtype: str) -> StagingState:
+        """Write the shards, going on from an interrupted run unless its rules give other documents than today's."""
+        state = self._state_so_far(dtype)
+        if state.rules == RULES:
+            write(state)
+            return state
+        state.bookmark = None  # only a pass over all the input shows whether the rules differ on it
+        if not self.documents.is_mended:
+            write(state)
+        if self.documents.is_mended:
+            self.observer.note("starting again: the interrupted prep was an earlier release's, whose rules differ here.")
+            state = self.empty_state()
+            write(state)
+        return state
+
+    def _state_so_far(self, dtype: str) -> StagingState:
         saved = self.folder.saved_state(self.job, dtype)
         if saved:
             self.observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
@@ -122,12 +140,15 @@ class _Staging:
         """Save the tokenizer, and return the manifest's fields that it and the shards decide."""
         vocabulary.save(self.folder.staging / TOKENIZER)
         splits = {name: split for name, split in state.splits.items() if split.tokens}
+        for split in splits.values():
+            split.documents = max(1, split.documents)  # ids with no EOS are one document
         return {
             "vocab_size": vocabulary.size,
             "bos_id": vocabulary.bos_id,
             "eos_id": vocabulary.eos_id,
             "fingerprint": fingerprint(splits, vocabulary),
             "splits": splits,
+            "removed": self.documents.removed,
             "allowed": sorted(state.allowed),
         }
 
@@ -137,18 +158,18 @@ def _pack_text(
 ) -> tuple[Manifest, dict[str, int]]:
     """Stage the shards and the tokenizer. Returns the manifest, and the count of what was skipped."""
 
-    def written_from(state: StagingState) -> StagingState:
+    def write(state: StagingState) -> None:
         bookmarks = Bookmarks(state.bookmark)
         stream = cut_into_segments(documents.parts(vocabulary, bookmarks), vocabulary, observer)
         encoder = Encoder(vocabulary, observer.note, state.try_fast)
         write_shards(stream, encoder, vocabulary, settings.block_size, staging.folder, state, bookmarks)
-        return state
 
     try:
-        state = written_from(staging.state_so_far(vocabulary.dtype))
+        state = staging.written(write, vocabulary.dtype)
     except FastEncoderDiffers:
         observer.note("fastokens and `tokenizers` differ on this text, so all of it is encoded by `tokenizers`.")
-        state = written_from(staging.empty_state(try_fast=False))
+        state = staging.empty_state(try_fast=False)
+        write(state)
     manifest = Manifest(block_size=settings.block_size, dtype=vocabulary.dtype, **staging.finish(state, vocabulary))
     return manifest, documents.skipped
 
@@ -163,8 +184,11 @@ def _pack_chats(
 ) -> tuple[Manifest, dict[str, int]]:
     """Stage the shards of conversations, and the tokenizer with its template. Returns what `_pack_text` does."""
     writer = chat_writing.ChatWriter(vocabulary, template, ReadContext(settings, observer, vocabulary.size))
-    state = staging.state_so_far(chat_writing.DTYPE)
-    writer.write(documents.parts(vocabulary, Bookmarks()), staging.folder, state)
+
+    def write(state: StagingState) -> None:
+        writer.write(documents.parts(vocabulary, Bookmarks()), staging.folder, state)
+
+    state = staging.written(write, chat_writing.DTYPE)
     manifest = ChatManifest(
         block_size=settings.block_size,
         dtype=chat_writing.DTYPE,

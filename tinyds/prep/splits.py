@@ -4,6 +4,7 @@ The first documents are surveyed and shared out exactly, which is what gives a s
 one goes where its hash falls.
 """
 
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ THINNING_LENGTH = 32_000_000  # past this much of a corpus, the default split ta
 CAP_LENGTH = 16_000_000
 CAP_DOCUMENTS = 100_000
 SURVEYED_DOCUMENTS = 1000
+_OUTSIZED = 50  # times the median length
 
 
 class Destination(NamedTuple):
@@ -54,6 +56,7 @@ class Holdout:
     ) -> None:
         self._may_cut = may_cut
         self._shares = shares
+        self.is_mended = False  # whether outsized documents were left out of a share
         lengths = _survey(parts) if shares else {}
         self._surveyed = dict.fromkeys(lengths, _ALL_TRAIN)  # by the document's hash
         for share in shares:
@@ -61,8 +64,6 @@ class Holdout:
 
     def _allot(self, share: HeldOutShare, lengths: dict[int, int], observer: Observer) -> None:
         """Give a split whole documents, up to about its share. Failing that, give it the end of the longest."""
-        total = sum(lengths.values())
-        target = share.fraction * (min(total, THINNING_LENGTH) if share.capped else total)
         in_training = [key for key in sorted(lengths) if self._surveyed[key][0].split == "train"]
         if not in_training:
             return
@@ -71,18 +72,19 @@ class Holdout:
         if share.capped:
             spare = [key for key in spare if lengths[key] <= CAP_LENGTH]
         if not spare:
-            self._cut_from_end(longest, lengths[longest], share.split, max(2, round(target)), observer)
+            wanted = max(2, round(_target(share, lengths)))
+            self._cut_from_end(longest, lengths[longest], share.split, wanted, observer)
             return
 
-        chosen = []
-        held = 0
-        for key in spare:
-            comes_closer = held + lengths[key] / 2 <= target
-            if comes_closer and held + lengths[key] <= 1.25 * target:
-                chosen.append(key)
-                held += lengths[key]
-        if not chosen:
-            chosen.append(min(spare, key=lambda key: lengths[key]))
+        chosen = _choose(spare, lengths, _target(share, lengths))
+        # A share of a few huge documents, which stay in training, would be paid for with most of the others.
+        longest_usual = _OUTSIZED * statistics.median(lengths.values())
+        usual = {key: length for key, length in lengths.items() if length <= longest_usual}
+        slack = 10 if self._may_cut else 0  # a few notes beside a novel make a better split than one does
+        takes_too_many = len(chosen) > 2 * share.fraction * len(lengths) + slack
+        if takes_too_many and 2 * sum(usual.values()) < sum(lengths.values()):
+            chosen = _choose(spare, lengths, _target(share, usual))
+            self.is_mended = True
         for key in chosen:
             self._surveyed[key] = (Destination(0, share.split),)
 
@@ -135,6 +137,23 @@ class Holdout:
                     return (Destination(0, share.split),)
             position -= share.fraction
         return _ALL_TRAIN
+
+
+def _target(share: HeldOutShare, lengths: dict[int, int]) -> float:
+    total = sum(lengths.values())
+    return share.fraction * (min(total, THINNING_LENGTH) if share.capped else total)
+
+
+def _choose(keys: list[int], lengths: dict[int, int], target: float) -> list[int]:
+    """Choose documents whose lengths add up to about `target`, or else the shortest."""
+    chosen = []
+    held = 0
+    for key in keys:
+        comes_closer = held + lengths[key] / 2 <= target
+        if comes_closer and held + lengths[key] <= 1.25 * target:
+            chosen.append(key)
+            held += lengths[key]
+    return chosen or [min(keys, key=lambda key: lengths[key])]
 
 
 def _survey(parts: Iterable[DocumentPart]) -> dict[int, int]:
