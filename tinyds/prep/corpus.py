@@ -143,7 +143,9 @@ class DocumentStream:
         return self._context()
 
     def _context(self) -> ReadContext:
-        return ReadContext(self._settings, self._observer, self._vocabulary.size if self._vocabulary else None)
+        if self._vocabulary is None:
+            return ReadContext(self._settings, self._observer, None)
+        return ReadContext(self._settings, self._observer, self._vocabulary.size, self._vocabulary.eos_id)
 
     def _read(self, split: str, context: ReadContext, reader: Reader | None = None) -> Iterator[DocumentPart]:
         """Yield the documents of one split's inputs. `reader` stands in for each input's own `read`."""

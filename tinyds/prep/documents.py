@@ -39,6 +39,7 @@ class ReadContext:
     settings: PrepSettings
     observer: Observer
     vocab_size: int | None  # None unless the user named an existing tokenizer, without which ids mean nothing
+    eos_id: int | None = None  # of that tokenizer
     skipped: Counter[str] = field(default_factory=Counter)
     rows_are_documents: dict[str, bool] = field(default_factory=dict)  # by source of ids; see readers.ids
     skipped_characters: int = 0  # of the bad records whose length is known

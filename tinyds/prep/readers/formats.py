@@ -47,6 +47,7 @@ def is_binary(head: bytes) -> bool:
 
 def read_file(path: Path, source: str, context: ReadContext) -> Iterator[DocumentPart]:
     """Read the documents of one file. `source` is what the user typed to name it, such as its folder."""
+    _refuse_other_tools_shards(path)
     kind = kind_of(path)
     if kind in ID_KINDS:
         _refuse_for_chat(path, context)
@@ -76,6 +77,27 @@ def _read_text_format(path: Path, kind: str | None, source: str, context: ReadCo
                 _refuse_for_chat(path, context)
                 _refuse_json_lines(path, file.head, context)
                 yield from read_text(file, context)
+
+
+def _refuse_other_tools_shards(path: Path) -> None:
+    """Refuse the shards of MosaicML's streaming and of LitData, which the index.json beside them describes."""
+    index = path.with_name("index.json")
+    if not (path == index or ".mds" in path.suffixes or path.name.startswith("chunk-")):
+        return
+    head = b""
+    if index.is_file():
+        with open_bytes(index) as content:
+            head = content.peek()
+    if ".mds" in path.suffixes or (b'"shards"' in head and b'"raw_data"' in head):
+        layout = "MosaicML's streaming format (MDS)"
+    elif b'"chunks"' in head and b'"chunk_bytes"' in head:
+        layout = "LitData's format"
+    else:
+        return
+    raise UserError(
+        f"{path.parent} holds shards in {layout}, which prep does not read. Give the files that they were made from, "
+        "or open them in Python with that library and pass the samples to tinyds.prep."
+    )
 
 
 def _refuse_for_chat(path: Path, context: ReadContext) -> None:

@@ -1,4 +1,4 @@
-"""Reads token ids that are already encoded: rows of a table, NumPy arrays, and nanoGPT's .bin files."""
+"""Reads token ids that are already encoded: rows of a table, NumPy arrays, and .bin files."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ import numpy as np
 
 from tinyds.errors import UserError, first_line
 from tinyds.prep.documents import PART_LENGTH, DocumentPart, ReadContext
+from tinyds.prep.readers.megatron import index_beside, with_eos
 from tinyds.prep.readers.streams import uncompressed
 
 MASK_COLUMN = "attention_mask"
@@ -87,12 +88,26 @@ def read_id_file(path: Path, context: ReadContext) -> Iterator[DocumentPart]:
     with uncompressed(path) as plain:
         with plain.open("rb") as file:  # by content, because Dolma and OLMo name their bare ids .npy
             is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-        dtype, offset, count = _npy_layout(path, plain) if is_npy else _bin_layout(path, plain, vocab_size)
+        index = None if is_npy else index_beside(path, plain.stat().st_size)
+        if index:
+            dtype, offset, count = index.dtype, 0, plain.stat().st_size // index.dtype.itemsize
+            context.bookmarks.here.is_mended = True
+        elif is_npy:
+            dtype, offset, count = _npy_layout(path, plain)
+        else:
+            dtype, offset, count = _bin_layout(path, plain, vocab_size)
         for start in range(0, count, PART_LENGTH):
             ids = np.fromfile(plain, dtype, min(PART_LENGTH, count - start), offset=offset + start * dtype.itemsize)
             context.observer.advance(path.stat().st_size * len(ids) // count)
             ids = checked_ids(ids, vocab_size, str(path), start)
-            yield DocumentPart(ids, last=start + len(ids) == count, packed=True)
+            last = start + len(ids) == count
+            if index:
+                assert context.eos_id is not None
+                n_read = len(ids)
+                ids = with_eos(ids, start, index, context.eos_id)
+                if len(ids) > n_read and context.first_time("Megatron's EOS"):
+                    context.observer.note(f"the documents of {path} get an EOS, where its .idx ends them.")
+            yield DocumentPart(ids, last=last, packed=True)
 
 
 def _npy_layout(path: Path, plain: Path) -> tuple[np.dtype, int, int]:
