@@ -25,7 +25,7 @@ from tinyds.prep.objects import ObjectSources
 from tinyds.prep.observer import Observer
 from tinyds.prep.segments import cut_into_segments
 from tinyds.prep.settings import PrepSettings
-from tinyds.prep.sources import find_inputs
+from tinyds.prep.sources import InputFinder
 from tinyds.prep.tokenizer.loading import load_vocabulary
 from tinyds.prep.tokenizer.training import parse_request, train_vocabulary
 from tinyds.prep.tokenizer.vocabulary import Vocabulary
@@ -48,7 +48,8 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
     """Pack the sources into `settings.out`, unless it already holds the result of this very job."""
     folder = OutputFolder(settings.out.expanduser())
     with _explaining_failures(folder, observer), _thread_limit(settings.workers):
-        inputs = find_inputs(settings, objects, observer)
+        finder = InputFinder(settings, objects, observer)
+        inputs = finder.find()
         request = parse_request(settings.tokenizer_name)
         vocabulary = None if request else load_vocabulary(settings.tokenizer_name, observer.note)
         template = asked_template(settings.chat_template)
@@ -63,6 +64,8 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
                 return PrepResult(
                     folder.path, manifest, record.skipped, excerpt(folder.path, manifest), already_done=True
                 )
+            for doubt in finder.doubts:
+                observer.guard.refuse(*doubt)
             documents = DocumentStream(inputs, settings, observer, vocabulary if settings.tokenizer else None)
             if request:
                 vocabulary = train_vocabulary(request, documents.training_text(), observer)
@@ -119,7 +122,9 @@ class _Staging:
         if not self.documents.is_mended:
             write(state)
         if self.documents.is_mended:
-            self.observer.note("starting again: the interrupted prep was an earlier release's, whose rules differ here.")
+            self.observer.note(
+                "starting again: the interrupted prep was an earlier release's, whose rules differ here."
+            )
             state = self.empty_state()
             write(state)
         return state

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,205 +13,189 @@ from tinyds.errors import UserError, did_you_mean, first_line
 from tinyds.files import inside
 from tinyds.prep.builtin import standard_library_files
 from tinyds.prep.documents import Input
-from tinyds.prep.folder import JOB_RECORD
+from tinyds.prep.listing import Doubt, data_files, doubt_of_what_is_ignored, is_side_file, notes_on_a_dataset, walk
 from tinyds.prep.objects import ObjectSources
 from tinyds.prep.observer import Observer
-from tinyds.prep.readers.formats import ID_KINDS, is_binary, is_container, kind_of, read_file
-from tinyds.prep.readers.streams import open_bytes
+from tinyds.prep.readers.formats import kind_of, read_file
 from tinyds.prep.settings import HELD_OUT, PrepSettings
+from tinyds.prep.split_names import SPLIT_WORDS, splits_of
 
 InputsBySplit = dict[str, list[Input]]
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    "test": "test",
-}
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state|manifest|prep|tokenizer(_config)?)\.json", re.I
-)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^@]+)?(@.+)?")
 
 
-def find_inputs(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> InputsBySplit:
-    """Find the inputs of each split. A split that is to be taken out of the training text has none."""
+class InputFinder:
+    """Finds the inputs of each split. What it would refuse is left in `doubts`."""
 
-    def splits_of(source: str, limit: int | None) -> InputsBySplit:
-        if source not in objects:
-            return _open(source, settings, observer)
-        opened = objects.splits(source, settings, observer, limit)
-        return _with_standard_split_names({split: [item] for split, item in opened.items()}, source)
+    def __init__(self, settings: PrepSettings, objects: ObjectSources, observer: Observer) -> None:
+        self._settings = settings
+        self._objects = objects
+        self._observer = observer
+        self.doubts: list[Doubt] = []
 
-    splits: InputsBySplit = defaultdict(list)
-    for source in settings.sources:
-        for split, inputs in splits_of(source, settings.limit).items():
-            if split == "train" or (split in HELD_OUT and getattr(settings, split) is None):
-                splits[split] += inputs
-            else:
-                observer.note(f"ignored the {split} split of {source}.")
-    if not settings.sources:
-        splits["train"] = _file_inputs(standard_library_files(), "the standard library")
-        observer.note(
-            f"no source given, so packing the built-in corpus: {len(splits['train'])} files of Python "
-            f"{platform.python_version()}'s standard library. For your own text, run "
-            "`tinyds prep FILE_OR_FOLDER` or `make prep DATA=FILE_OR_FOLDER`."
-        )
-    for split in HELD_OUT:
-        source = getattr(settings, split)
-        if isinstance(source, str):
-            offered = splits_of(source, None)
+    def find(self) -> InputsBySplit:
+        """Return the inputs. A split that is to be taken out of the training text has none."""
+        settings = self._settings
+        splits: InputsBySplit = defaultdict(list)
+        for source, offered in self._training_sources():
+            for split, inputs in offered.items():
+                if split == "train" or (split in HELD_OUT and getattr(settings, split) is None):
+                    splits[split] += inputs
+                else:
+                    self._observer.note(f"ignored the {split} split of {source}.")
+        if not settings.sources:
+            splits["train"] = _file_inputs(standard_library_files(), "the standard library")
+            self._observer.note(
+                f"no source given, so packing the built-in corpus: {len(splits['train'])} files of Python "
+                f"{platform.python_version()}'s standard library. For your own text, run "
+                "`tinyds prep FILE_OR_FOLDER` or `make prep DATA=FILE_OR_FOLDER`."
+            )
+        given = [split for split in HELD_OUT if isinstance(getattr(settings, split), str)]
+        for split in given:
+            offered = self._open(getattr(settings, split), is_held_out=True)
             splits[split] = offered.get(split) or offered.get("train", [])
-    splits["train"] = _without_repeats(splits, observer)
-    if not splits["train"]:
-        raise UserError("nothing is left to train on. Give a source other than those of --validation and --test.")
-    return {split: splits[split] for split in ("train", *HELD_OUT) if split in splits}
+        taken = {os.path.realpath(item.name) for split in given for item in splits[split]}
+        for split in (*HELD_OUT, "train"):
+            splits[split] = self._without_repeats(split, splits[split], set() if split in given else taken)
+        if not splits["train"]:
+            raise UserError("nothing is left to train on. Give a source other than those of --validation and --test.")
+        return {split: splits[split] for split in ("train", *HELD_OUT) if splits[split] or split in given}
 
+    def _training_sources(self) -> list[tuple[str, InputsBySplit]]:
+        """Open each source. Those with no splits of their own may be the splits of one dataset, by their names."""
+        sources = self._settings.sources
+        if len(sources) > 1:  # as when the shell has expanded a glob
+            kept = set(self._without_side_files([Path(source) for source in sources], "the sources"))
+            sources = [source for source in sources if Path(source) in kept]
+        opened = [(source, self._open(source)) for source in sources]
+        paths = {}
+        for number, (source, offered) in enumerate(opened):
+            if offered.keys() == {"train"} and offered["train"] and offered["train"][0].size is not None:
+                path = Path(source).expanduser().absolute()
+                if path.is_dir():  # it counts as one of its files would, if that had no name of its own
+                    path /= "0" + "".join(Path(offered["train"][0].name).suffixes)
+                paths[number] = path
+        names = [Path(*name.parts[-2:]) for name in _from_where_they_differ(list(paths.values()))]
+        for number, split in zip(paths, self._splits_by_name(names, "the sources"), strict=True):
+            source, offered = opened[number]
+            opened[number] = (source, {split: offered["train"]})
+        return opened
 
-def _without_repeats(splits: InputsBySplit, observer: Observer) -> list[Input]:
-    """Return the training inputs, without those that are held out or that two sources both name."""
-    seen = {os.path.realpath(item.name) for split in HELD_OUT for item in splits.get(split, [])}
-    kept = []
-    repeats = []
-    for item in splits["train"]:
-        real = os.path.realpath(item.name)
-        if real in seen:
-            repeats.append(item.name)
+    def _without_repeats(self, split: str, inputs: list[Input], taken: set[str]) -> list[Input]:
+        """Return the inputs whose real paths are not `taken`, each once, and add those paths to it."""
+        kept = []
+        repeats = []
+        for item in inputs:
+            real = os.path.realpath(item.name)
+            if real in taken:
+                repeats.append(item.name)
+            else:
+                kept.append(item)
+                taken.add(real)
+        if repeats:
+            self._observer.note(f"left out of the {split} split, as held out or already read: {_first_few(repeats)}.")
+        return kept
+
+    def _open(self, source: str, is_held_out: bool = False) -> InputsBySplit:
+        if source in self._objects:
+            limit = None if is_held_out else self._settings.limit
+            opened = self._objects.splits(source, self._settings, self._observer, limit)
+            return _with_standard_split_names({split: [item] for split, item in opened.items()}, source)
+        path = Path(source).expanduser()
+        if not source:
+            raise UserError("a source is an empty string. Give a file, a folder, a glob or a Hub dataset.")
+        if path.is_dir():
+            return self._open_folder(path, is_held_out)
+        if path.exists():
+            return {"train": _file_inputs([path], source)}
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 - the pattern may be absolute
+        if matches:
+            found: set[Path] = set()
+            for match in self._without_side_files(matches, source):
+                found.update(self._folder_files(match) if match.is_dir() else [match])
+            files = sorted(found)
+            return self._by_split(dict(zip(_from_where_they_differ(files), files, strict=True)), source, is_held_out)
+        looks_like_hub_name = _HUB_NAME.fullmatch(source) and not kind_of(path) and not path.parent.exists()
+        if source.startswith("hf:") or looks_like_hub_name:
+            from tinyds.prep.hub import hub_splits  # importing `datasets` takes a second or two
+
+            return _with_standard_split_names({split: [item] for split, item in hub_splits(source).items()}, source)
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = did_you_mean(path.name, neighbours) or " Give a file, a folder, a glob, or a Hub dataset as OWNER/NAME."
+        raise UserError(f"no file or folder matches {source}.{hint}")
+
+    def _open_folder(self, folder: Path, is_held_out: bool) -> InputsBySplit:
+        if folder.resolve() == self._settings.out.expanduser().resolve():
+            raise UserError(f"{folder} is both a source and --out. Give --out a folder of its own.")
+        saved = _saved_dataset(folder)
+        if saved:
+            inputs = {split: _file_inputs(files, str(folder)) for split, files in saved.items()}
+            return _with_standard_split_names(inputs, str(folder))
+        files = self._folder_files(folder)
+        if not files:
+            raise UserError(f"{folder} holds no text, JSON, CSV, Parquet, Arrow or id files. Check the path.")
+        return self._by_split({file.relative_to(folder): file for file in files}, str(folder), is_held_out)
+
+    def _folder_files(self, folder: Path) -> list[Path]:
+        everything = list(walk(folder, self._settings.out))
+        files = data_files(folder, everything)
+        others = sorted(set(everything) - set(files))
+        if others:
+            self._note_ignored([file.relative_to(folder) for file in others], str(folder))
+            if doubt := doubt_of_what_is_ignored(folder, files, others):
+                self.doubts.append(doubt)
+        return files
+
+    def _without_side_files(self, paths: list[Path], where: str) -> list[Path]:
+        side_files = {path for path in paths if is_side_file(path) and path.is_file()}
+        if not side_files or side_files == set(paths):
+            return paths
+        self._note_ignored(sorted(side_files), where)
+        return [path for path in paths if path not in side_files]
+
+    def _by_split(self, files: dict[Path, Path], source: str, is_held_out: bool) -> InputsBySplit:
+        """Share out the files of one source by their names, which are the keys of `files`."""
+        if notes := set(notes_on_a_dataset(list(files))):
+            self._note_ignored(sorted(notes), source)
+        names = [name for name in files if name not in notes]
+        if is_held_out:  # all of it is, unless it has a training split to leave
+            named = splits_of(names)
+            splits = [split or "train" for split in named] if "train" in named else ["train"] * len(names)
         else:
-            kept.append(item)
-            seen.add(real)
-    if repeats:
-        observer.note(f"left out of training, as held out or already read: {_first_few(repeats)}.")
-    return kept
+            splits = self._splits_by_name(names, source)
+        by_split = defaultdict(list)
+        for name, split in zip(names, splits, strict=True):
+            by_split[split].append(files[name])
+        return {split: _file_inputs(members, source) for split, members in by_split.items()}
 
-
-def _open(source: str, settings: PrepSettings, observer: Observer) -> InputsBySplit:
-    path = Path(source).expanduser()
-    if not source:
-        raise UserError("a source is an empty string. Give a file, a folder, a glob or a Hub dataset.")
-    if path.is_dir():
-        return _open_folder(path, settings, observer)
-    if path.exists():
-        return {"train": _file_inputs([path], source)}
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 - the pattern may be absolute
-    if matches:
-        files: set[Path] = set()
-        for match in matches:
-            files.update(_folder_files(match, settings, observer) if match.is_dir() else [match])
-        return {"train": _file_inputs(sorted(files), source)}
-    looks_like_hub_name = _HUB_NAME.fullmatch(source) and not kind_of(path) and not path.parent.exists()
-    if source.startswith("hf:") or looks_like_hub_name:
-        from tinyds.prep.hub import hub_splits  # importing `datasets` takes a second or two
-
-        return _with_standard_split_names({split: [item] for split, item in hub_splits(source).items()}, source)
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    hint = did_you_mean(path.name, neighbours) or " Give a file, a folder, a glob, or a Hub dataset as OWNER/NAME."
-    raise UserError(f"no file or folder matches {source}.{hint}")
-
-
-def _open_folder(folder: Path, settings: PrepSettings, observer: Observer) -> InputsBySplit:
-    if folder.resolve() == settings.out.expanduser().resolve():
-        raise UserError(f"{folder} is both a source and --out. Give --out a folder of its own.")
-    saved = _saved_dataset(folder)
-    if saved:
-        inputs = {split: _file_inputs(files, str(folder)) for split, files in saved.items()}
-        return _with_standard_split_names(inputs, str(folder))
-
-    files = _folder_files(folder, settings, observer)
-    if not files:
-        raise UserError(f"{folder} holds no text, JSON, CSV, Parquet, Arrow or id files. Check the path.")
-
-    by_split = defaultdict(list)
-    for file in files:
-        by_split[_split_named_in(file.relative_to(folder))].append(file)
-    # One file that happens to be called test.txt does not make a folder a split dataset.
-    if None in by_split or "train" not in by_split or len(by_split) == 1:
-        for split in HELD_OUT:
-            if split in by_split and len(by_split) > 1 and getattr(settings, split) is None:
-                names = _first_few([str(file) for file in by_split[split]])
-                observer.note(f"packed as training text, despite the name: {names}. --{split} holds a source out.")
-        return {"train": _file_inputs(files, str(folder))}
-    observer.note(f"the file names in {folder} give its splits: {', '.join(map(str, by_split))}.")
-    return {str(split): _file_inputs(members, str(folder)) for split, members in by_split.items()}
-
-
-def _folder_files(folder: Path, settings: PrepSettings, observer: Observer) -> list[Path]:
-    everything = list(_walk(folder, settings.out))
-    files = _data_files(folder, everything)
-    others = sorted(set(everything) - set(files))
-    if others:
-        names = _first_few([str(file.relative_to(folder)) for file in others])
-        observer.note(f"ignored in {folder}: {names}. To read such a file, name it or match it with a glob.")
-        _warn_if_most_is_ignored(folder, files, others, observer)
-    return files
-
-
-def _warn_if_most_is_ignored(folder: Path, read: list[Path], ignored: list[Path], observer: Observer) -> None:
-    """Warn if the files that are read are small beside ignored ones that hold text, such as code beside a notes.txt."""
-    by_suffix = defaultdict(list)
-    for file in filter(_may_be_data, ignored):
-        by_suffix[file.suffix].append(file)
-    sizes = {
-        suffix: sum(file.stat().st_size for file in files)
-        for suffix, files in by_suffix.items()
-        if _may_hold_documents(files[0])  # one file speaks for its kind, since there may be millions
-    }
-    read_bytes = sum(file.stat().st_size for file in read)
-    if read and sum(sizes.values()) > 4 * read_bytes:
-        suffix = max(sizes, key=lambda suffix: sizes[suffix])
-        observer.warn(
-            f"only {read_bytes / (read_bytes + sum(sizes.values())):.1%} of the data in {folder} is read. Most of the "
-            f"rest is in files such as {by_suffix[suffix][0].name}. Unpack any archives, or name the files with a "
-            f"glob such as '{folder}/**/*{suffix}'."
+    def _splits_by_name(self, names: list[Path], where: str) -> list[str]:
+        """Return each training file's split. Files that are all named for one split were chosen to be trained on."""
+        splits = [split or "train" for split in splits_of(names)]
+        all_train = ["train"] * len(names)
+        if len(set(splits)) < 2:
+            return all_train
+        held_out = _first_few([str(name) for name, split in zip(names, splits, strict=True) if split != "train"])
+        if "train" not in splits or "held-out-names" in self._settings.allow:
+            problem = f"in {where}, training would read files that are named as held out: {held_out}"
+            self.doubts.append(Doubt("held-out-names", problem, "Add the training files, or name only one of these"))
+            return all_train
+        self._observer.note(
+            f"the names in {where} hold these out of training: {held_out}. To train on them, add --allow held-out-names"
         )
+        return splits
+
+    def _note_ignored(self, names: list[Path], where: str) -> None:
+        listed = _first_few([str(name) for name in names])
+        self._observer.note(f"ignored in {where}: {listed}. To read such a file, name it.")
 
 
-def _may_be_data(file: Path) -> bool:
-    return file.is_file() and not file.name.startswith(".") and not _ABOUT_THE_DATA.fullmatch(file.name)
-
-
-def _may_hold_documents(file: Path) -> bool:
-    """Whether a file is text or could have text inside it, unlike a picture."""
-    if kind_of(file):
-        return kind_of(file) not in ID_KINDS
-    try:
-        with open_bytes(file) as content:
-            return is_container(content.peek()) or not is_binary(content.peek())
-    except UserError:  # an ignored file is no reason to stop
-        return False
-
-
-def _walk(folder: Path, out: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the files under `folder` in sorted order. A hidden or packed folder is yielded, but not entered.
-
-    `above` holds the folders that lead here, so that a link back to one of them is not followed.
-    """
-    above = (*above, folder.resolve())
-    for entry in sorted(folder.iterdir()):
-        if not entry.is_dir() or entry.name.startswith(".") or (entry / JOB_RECORD).exists():
-            yield entry
-        elif entry.resolve() not in (*above, out.resolve()):
-            yield from _walk(entry, out, above)
-
-
-def _data_files(folder: Path, files: list[Path]) -> list[Path]:
-    """Choose the files of a folder that make up its corpus."""
-    files = list(filter(_may_be_data, files))
-    ids = [file for file in files if kind_of(file) in ID_KINDS]
-    # nanoGPT leaves train.bin beside the text that it was made from.
-    if any(_split_named_in(file.relative_to(folder)) == "train" for file in ids):
-        return ids
-    known = [file for file in files if kind_of(file) not in (None, *ID_KINDS)]
-    return known or ids or [file for file in files if _holds_text(file)]
-
-
-def _holds_text(file: Path) -> bool:
-    with open_bytes(file) as content:
-        return not is_binary(content.peek())
-
-
-def _split_named_in(path: Path) -> str | None:
-    words = re.findall(r"[a-z]+", str(path).lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+def _from_where_they_differ(paths: list[Path]) -> list[Path]:
+    """Drop the folders that all the paths lie in, whose names say nothing of any one."""
+    if not paths:
+        return []
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(shared) for path in paths]
 
 
 def _saved_dataset(folder: Path) -> dict[str, list[Path]] | None:
@@ -242,7 +225,7 @@ def _with_standard_split_names(splits: InputsBySplit, source: str) -> InputsBySp
         return {"train": next(iter(splits.values()))}
     renamed: InputsBySplit = defaultdict(list)
     for split, inputs in splits.items():
-        renamed[_SPLIT_WORDS.get(split.lower(), split)] += inputs
+        renamed[SPLIT_WORDS.get(split.lower(), split)] += inputs
     if "train" not in renamed:
         raise UserError(
             f"{source} has no train split (found: {', '.join(splits)}). "
