@@ -90,7 +90,10 @@ class ObjectSources(ExitStack):
         digest = xxhash.xxh3_128()
         with copy.open("wb") as file:
             for fields in _records(name, rows, ReadContext(settings, observer, None), limit):
-                line = json.dumps(fields, default=_as_json, skipkeys=True).encode() + b"\n"
+                try:
+                    line = json.dumps(fields, default=_as_json, skipkeys=True).encode() + b"\n"
+                except RecursionError:
+                    raise UserError(f"{name} has an item that is nested too deep. Flatten it.") from None
                 file.write(line)
                 digest.update(line)
                 observer.advance(len(line))

@@ -1,6 +1,7 @@
 """Finds the conversation in a record, in any of the usual layouts."""
 
 import ast
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -29,6 +30,8 @@ _ROLES = {
     "observation": "tool",
 }
 _IGNORED_LABEL = -100
+MAX_LITERAL_CHARACTERS = 500_000  # Python's parser needs several hundred bytes for each
+MAX_CELL_CHARACTERS = 16_000_000
 
 
 class BrokenConversation(Exception):
@@ -198,11 +201,14 @@ def _listed(column: str, value: Any) -> list[Any]:
 
 def _parsed(text: str) -> Any:
     """Read JSON, or a list as pandas writes it. For an array, that puts line breaks in place of the commas."""
-    for parse, source in ((json.loads, text), (ast.literal_eval, text.replace("}\n {", "}, {"))):
-        try:
-            return parse(source)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    if len(text) > MAX_CELL_CHARACTERS:
+        raise BrokenConversation(f"a cell has {len(text):,} characters, and the limit is {MAX_CELL_CHARACTERS:,}")
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) > MAX_LITERAL_CHARACTERS:
+        raise BrokenConversation(f"a cell of over {MAX_LITERAL_CHARACTERS:,} characters must be valid JSON, and is not")
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text.replace("}\n {", "}, {"))
     return None
 
 

@@ -5,6 +5,8 @@ template wrote it. That needs no {% generation %} markers, and gives the same re
 """
 
 import bisect
+import math
+import random
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,9 +20,18 @@ from tinyds.errors import UserError, first_line
 from tinyds.prep.chat.conversation import BrokenConversation, Conversation, Message, calls_a_tool, is_answer
 from tinyds.prep.tokenizer.vocabulary import keep_special_text_ordinary
 
-# Characters for private use, which no text is expected to hold.
-_STAND_IN = "\U000fffed"
-_FIRST_ALIAS = 0x100000
+MAX_TURNS = 1000  # finding the answers costs the square of the turns
+MAX_ENCODED_CHARACTERS = 2_000_000  # `tokenizers` needs a few hundred bytes for each
+_FEW_TURNS = 50
+_RARE_CHARACTERS = range(0x20000, 0x2A6D0)  # ideographs, which no filter of a template escapes, trims or recases
+
+
+def _unguessable(length: int) -> str:
+    """Draw a text that no message can be written to hold. It never reaches the ids, which are the same each time."""
+    return "".join(map(chr, random.SystemRandom().choices(_RARE_CHARACTERS, k=length)))
+
+
+_STAND_IN = _unguessable(4)
 
 
 class Rendered(NamedTuple):
@@ -38,7 +49,7 @@ class ChatEncoder:
         self._added = self._pipeline.get_added_tokens_decoder()
         special = [] if parse_special_tokens else [token for token in self._added.values() if token.special]
         # An alias is as long as its token's name, so that swapping the two moves nothing in the text.
-        self._aliases = {token.content: chr(_FIRST_ALIAS + n) + token.content[1:] for n, token in enumerate(special)}
+        self._aliases = {token.content: _unguessable(len(token.content)) for token in special}
         self._swaps = self._aliases | {alias: name for name, alias in self._aliases.items()}
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._any_name = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -50,14 +61,23 @@ class ChatEncoder:
         rendered = Rendered(self._swapped(text), True) if hidden != messages else Rendered(text, False)
         return self._encoded([rendered])[0][0].tolist()
 
-    def render(self, conversation: Conversation, max_characters: float = float("inf")) -> Rendered:
-        """Apply the template. The answers are not looked for in a text of over `max_characters`."""
+    def render(
+        self, conversation: Conversation, max_characters: float = math.inf, max_tokens: float = math.inf
+    ) -> Rendered:
+        """Apply the template. The answers are not looked for in a text that proves too long to be used."""
         hidden = Conversation(self._swapped(conversation.messages), self._swapped(conversation.tools))
         text = self._text(hidden)
-        answers = self._answers(hidden, text) if len(text) <= max_characters else []
-        if hidden == conversation:
-            return Rendered(text, False, answers)
-        return Rendered(self._swapped(text), True, answers)
+        rendered = Rendered(text, False) if hidden == conversation else Rendered(self._swapped(text), True)
+        if len(text) > max_characters:
+            return rendered
+        if len(text) > MAX_ENCODED_CHARACTERS:
+            raise BrokenConversation(f"it has {len(text):,} characters, and the limit is {MAX_ENCODED_CHARACTERS:,}")
+        n_turns = len(conversation.messages)
+        if n_turns > _FEW_TURNS and len(self._encoded([rendered])[0][0]) > max_tokens:
+            return rendered
+        if n_turns > MAX_TURNS:
+            raise BrokenConversation(f"it has {n_turns:,} turns, and the limit is {MAX_TURNS:,}")
+        return rendered._replace(answers=self._answers(hidden, text))
 
     def tokens(self, batch: Sequence[Rendered]) -> list[np.ndarray]:
         """Each conversation's ids, with only its answers and the tokens that end them left to be scored."""

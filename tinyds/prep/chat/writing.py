@@ -133,7 +133,7 @@ class ChatWriter:
                 self._skip(NO_ANSWER, chat, "has no text from the assistant")
             else:
                 try:
-                    rendered = self._encoder.render(chat.conversation, self._max_characters)
+                    rendered = self._encoder.render(chat.conversation, self._max_characters, self._block_size)
                     self._refuse_what_is_left_out(chat.place, chat.conversation)
                 except BrokenConversation as problem:
                     self._context.bad_record(chat.place, str(problem))

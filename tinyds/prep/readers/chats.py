@@ -1,14 +1,17 @@
 """Turns records, from any format, into conversations."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 
 from tinyds.prep.chat.conversation import COLUMNS, SHARED_COLUMNS, BrokenConversation, LabelledIds, conversation_in
 from tinyds.prep.documents import Chat, DocumentPart, ReadContext
 from tinyds.prep.readers.columns import Fields, column_by_name, listed, nested_keys, plain_name
 from tinyds.prep.readers.ids import checked_ids, vocab_size_for
+from tinyds.prep.readers.json_scanner import TOO_DEEP, is_too_deep
 
 _BY_PLAIN_NAME = {plain_name(column): column for column in COLUMNS}
+_PRIVATE_USE = re.compile("[\U000fffed\U00100000-\U0010ffff]")  # which the first rules could take for their own marks
 
 
 def chat_columns(columns: Iterable[str], context: ReadContext) -> dict[str, str]:
@@ -39,7 +42,14 @@ def read_chats(
                 continue
             ids = checked_ids(conversation.ids, vocab_size_for(name, context), place, 0)
             yield DocumentPart(ids, chat=Chat(place, conversation))
-        elif context.keeps(json.dumps(conversation, ensure_ascii=False, default=str), name, unit, number):
+            continue
+        if is_too_deep([conversation.messages, conversation.tools]):  # inside a cell of JSON text, say
+            context.bad_record(place, TOO_DEEP)
+            continue
+        whole = json.dumps(conversation, ensure_ascii=False, default=str)
+        if not whole.isascii() and _PRIVATE_USE.search(whole):
+            context.bookmarks.here.is_mended = True
+        if context.keeps(whole, name, unit, number):
             text = "".join(f"{message['content']}\n" for message in conversation.messages) or "\n"
             yield DocumentPart(text, chat=Chat(place, conversation))
 

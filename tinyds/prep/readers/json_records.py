@@ -1,18 +1,16 @@
 """Reads JSON lines, JSON arrays, and indented objects one after another, a record at a time."""
 
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from tinyds.prep.documents import ReadContext
 from tinyds.prep.readers.json_scanner import (
     DECODER,
-    MAX_DEPTH,
     NOT_BLANK,
     TOO_DEEP,
     JsonScanner,
     NumberedValue,
     describe_error,
+    is_too_deep,
 )
 from tinyds.prep.readers.json_wrapper import unwrapped_values
 from tinyds.prep.readers.records import NumberedRecord
@@ -31,7 +29,7 @@ def json_records(file: TextFile, kind: str, context: ReadContext) -> Iterator[Nu
             yield line, {context.settings.text_column or "text": value}
         elif not isinstance(value, dict):
             context.bad_record(f"{path}, line {line:,}", f"a {type(value).__name__} in place of an object or a string")
-        elif _too_deep(value):
+        elif is_too_deep(value):
             context.bad_record(f"{path}, line {line:,}", TOO_DEEP)
         else:
             yield line, value
@@ -57,13 +55,3 @@ def _line_values(file: TextFile, context: ReadContext) -> Iterator[NumberedValue
             yield number, DECODER.decode(line.removesuffix("\n"))
         except (ValueError, RecursionError) as error:
             context.bad_record(f"{file.path}, line {number:,}", describe_error(error), length=len(line))
-
-
-def _too_deep(record: dict[str, Any]) -> bool:
-    level: list[Any] = [record]
-    for _ in range(MAX_DEPTH):
-        children = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [child for child in itertools.chain.from_iterable(children) if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True

@@ -129,3 +129,13 @@ def describe_error(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno:,})"
     return TOO_DEEP if isinstance(error, RecursionError) else f"broken JSON ({first_line(error)})"
+
+
+def is_too_deep(record: dict[str, Any] | list[Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(MAX_DEPTH):
+        children = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [child for child in itertools.chain.from_iterable(children) if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
