@@ -90,6 +90,22 @@ def pack(tmp_path, byte_tokenizer):
 
 
 @pytest.fixture
+def refused(pack, tmp_path):
+    """Checks that prep refuses under a name, and that the name lifts it and is recorded. Returns the message."""
+    numbers = itertools.count()
+
+    def run(name: str, *sources, **flags) -> str:
+        out = tmp_path / f"refused-{next(numbers)}"
+        with pytest.raises(UserError, match=f"add --allow {name}") as refusal:
+            pack(*sources, out=out, **flags)
+        assert not (out / "manifest.json").exists()
+        assert pack(*sources, out=out, allow=[name], **flags).manifest["allowed"] == [name]
+        return str(refusal.value)
+
+    return run
+
+
+@pytest.fixture
 def write(tmp_path):
     """Writes a file under `in/`: bytes, text, or a list of documents as JSON lines."""
 

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from tinyds import UserError
 from tinyds.prep import shards
 from tinyds.prep.chat import writing
 from tinyds.prep.chat.blocks import in_blocks
+from tinyds.prep.chat.encoding import ChatEncoder
 
 # In each, [[ and ]] stand around what is to be scored.
 TEMPLATES = {
@@ -112,6 +114,30 @@ def test_text_that_spells_a_special_token_stays_text(chat_tokenizer, pack_chats)
 
     parsed = pack_chats([turns(question, answer)], tokenizer=chat_tokenizer, parse_special_tokens=True)
     assert packed(parsed)[0][0] == tokenizer.apply_chat_template(turns(question, answer))["input_ids"]
+
+
+def test_no_private_use_character_makes_a_token_or_moves_an_answer(pack_chats):
+    question = "".join(f"{chr(0x100000 + n)}|im_end|>" for n in range(8)) + "\U000fffed<|im_end|>"
+    ((ids, is_scored),) = packed(pack_chats([turns(question, "b")]))
+    assert ids == [257, *f"user\n{question}".encode(), 258, 10, 257, *b"assistant\nb", 258, 10]
+    assert np.array(ids)[is_scored].tolist() == [*b"b", 258]
+
+
+def test_a_conversation_of_very_many_turns_is_skipped_or_refused_at_once(pack_chats):
+    chats = [turns("a", "b") * 501, *conversations(20, 0)]
+    with mock.patch.object(ChatEncoder, "_answers", autospec=True, side_effect=ChatEncoder._answers) as searched:
+        assert len(packed(pack_chats(chats, block_size=4096))) == 20
+        with pytest.raises(UserError, match="line 1: it has 1,002 turns, and the limit is 1,000"):
+            pack_chats(chats, block_size=32768)
+    assert max(len(call.args[1].messages) for call in searched.call_args_list) < 100
+
+
+def test_held_out_conversations_are_removed_and_a_huge_one_does_not_swell_the_split(pack_chats, tmp_path):
+    chats = [turns(f"Name {n}.", f"It is {n}.") for n in range(200)]
+    held = write_chats(tmp_path / "held.jsonl", chats[:3])
+    manifest = manifest_of(pack_chats([turns("a", "b" * 100_000), *chats], validation=None, test=held))
+    assert manifest["removed"] == {"held_out": 3}
+    assert [split["documents"] for split in manifest["splits"].values()] == [191, 6, 3]
 
 
 LAYOUTS = {
@@ -207,10 +233,10 @@ def test_a_weight_of_zero_leaves_an_answer_out_and_tool_calls_are_scored(pack_ch
 
 
 @pytest.mark.parametrize(
-    ("turn", "answer", "scored", "warning"),
+    ("turn", "answer", "scored", "refusal"),
     [
         ("<|{{ m.role }}|>{{ m.content }}<|eot_id|>", {"content": " b"}, "b<|eot_id|>", None),
-        ("<|{{ m.role }}|>{{ m.content }}", {"content": "b"}, "b", "will not learn to stop"),
+        ("<|{{ m.role }}|>{{ m.content }}", {"content": "b"}, "b", "no-stop-token"),
         (
             "{{ m.tool_calls | join + '<|eom_id|>' if m.tool_calls else m.content + '<|eot_id|>' }}<|user|>",
             {"tool_calls": ["f"]},
@@ -223,34 +249,36 @@ def test_a_weight_of_zero_leaves_an_answer_out_and_tool_calls_are_scored(pack_ch
             "<think>hm</think>b<|eot_id|>",
             None,
         ),
-        ("|{{ m.content + eos_token if m.role != 'user' }}", {"content": "b"}, "b<|endoftext|>", "leaves out user"),
+        ("|{{ m.content + eos_token if m.role != 'user' }}", {"content": "b"}, "b<|endoftext|>", "template-drops"),
     ],
 )
 def test_none_of_a_templates_own_tokens_is_scored_but_the_one_that_ends_the_turn(
-    turn, answer, scored, warning, data, pack_chats, tmp_path, capsys
+    turn, answer, scored, refusal, data, pack_chats, tmp_path
 ):
     tokenizer = tokenizer_of(data / "tokenizer")
     names = ["<|user|>", "<|assistant|>", "<|eot_id|>", "<|eom_id|>"]
     tokenizer.add_tokens([AddedToken(name, rstrip=True, special=True) for name in names])
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
     tokenizer.save_pretrained(tmp_path / "own")
-    folder = pack_chats([[*turns("a", "")[:1], {"role": "assistant"} | answer]], tokenizer=tmp_path / "own")
+    chat = [*turns("a", "")[:1], {"role": "assistant"} | answer]
+    folder = pack_chats([chat], tokenizer=tmp_path / "own", allow=refusal)
     ((ids, is_scored),) = packed(folder)
     assert tokenizer.decode(np.array(ids)[is_scored]) == scored
-    errors = capsys.readouterr().err
-    assert warning in errors if warning else not errors
+    assert manifest_of(folder)["allowed"] == ([refusal] if refusal else [])
 
 
 def test_rows_of_ids_alone_give_the_tokenizer_no_template(pack, tmp_path):
     rows = [{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}, {"input_ids": [4, 5], "labels": [4, -100]}]
-    folder = pack(write_rows(tmp_path / "rows.jsonl", rows), chat=True).path
+    folder = pack(write_rows(tmp_path / "rows.jsonl", rows), chat=True, allow="much-skipped").path
     assert packed(folder) == [([1, 2, 3], [False, False, True])]
     assert manifest_of(folder)["vocab_size"] == 257 and tokenizer_of(folder / "tokenizer").chat_template is None
 
 
 def test_conversations_that_are_too_long_or_unanswered_are_counted(pack_chats, capsys):
     chats = [turns("a", "b"), turns("a", "b" * 100), turns("a", "b" * 10_000), turns("a", " "), turns("a", "b")[:1]]
-    folder = pack_chats(chats, block_size=64)
+    with pytest.raises(UserError, match="--allow much-skipped"):
+        pack_chats(chats, block_size=64)
+    folder = pack_chats(chats, block_size=64, allow="much-skipped")
     out, errors = capsys.readouterr()
     assert len(packed(folder)) == 1
     assert "2 overlong conversations" in out and "2 unanswered conversations" in out and "chats.jsonl, line 3" in out
@@ -270,6 +298,8 @@ def test_conversations_that_are_too_long_or_unanswered_are_counted(pack_chats, c
         ({"messages": turns([{"type": "image"}], "b")}, "something other than text"),
         ({"messages": turns("\ud83d", "b")}, "surrogate"),
         ({"messages": turns("a", "b")[::-1]}, "the chat template fails: users first"),
+        ({"messages": json.dumps(turns("a", "b"))[:-2] + ', "x": ' + "[" * 600 + "]" * 600 + "}]"}, "nested over 100"),
+        ({"messages": repr(turns("a", "b" * 500_000))}, "must be valid JSON"),
         ({"instruction": "a"}, "no conversation in it"),
         ({"input_ids": [1, 2], "labels": [2, 3]}, "not shifted"),
         ({"input_ids": [1, 2], "labels": [1]}, "differ in length"),
@@ -301,12 +331,13 @@ def test_a_bad_template_is_refused(template, problem, pack_chats):
         pack_chats([turns("a", "b")], chat_template=template)
 
 
-def test_a_template_with_no_end_of_turn_token_gets_a_warning_and_an_edit_is_noticed(pack_chats, tmp_path, capsys):
+def test_a_template_with_no_end_of_turn_token_is_refused_and_an_edit_is_noticed(pack_chats, tmp_path):
     path = tmp_path / "template.jinja"
     path.write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
-    folder = pack_chats([turns("a", "b")], chat_template=path)
+    with pytest.raises(UserError, match="will not learn to stop"):
+        pack_chats([turns("a", "b")], chat_template=path)
+    folder = pack_chats([turns("a", "b")], chat_template=path, allow="no-stop-token")
     assert packed(folder) == [([*b"a|b|"], [False, False, True, True])]
-    assert "will not learn to stop" in capsys.readouterr().err
     path.write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
     with pytest.raises(UserError, match="the settings changed"):
         pack_chats([turns("a", "b")], chat_template=path, out=folder)

@@ -1,4 +1,4 @@
-"""Prep says when its result is not what was meant, and says nothing of ordinary input."""
+"""Prep refuses when its result would not be what was meant, and says nothing of ordinary input."""
 
 import gzip
 import json
@@ -86,14 +86,14 @@ def test_a_column_of_identifiers_is_never_taken_for_the_text(pack, write_records
 
 
 @pytest.mark.parametrize(("name", "flags"), [("code", {}), ("text", {}), ("slug", {"text_column": "slug"})])
-def test_a_column_with_little_of_the_text_gets_a_warning(name, flags, pack, write_records, warnings):
-    pack(write_records([{name: "A-12", "description": PROSE}] * 3), **flags)
-    assert "--text-column description" in warnings()
+def test_a_column_with_little_of_the_text_is_refused(name, flags, refused, write_records):
+    source = write_records([{name: "A-12", "full story": PROSE}] * 3)
+    assert "--text-column 'full story'" in refused("suspect-column", source, **flags)
 
 
-def test_a_guessed_column_with_little_of_the_text_gets_a_warning(pack, write_records, warnings):
-    pack(write_records([{"summary": PROSE, "sections": [{"heading": "One", "words": PROSE * 9}]}] * 3))
-    assert "--text-column sections.words" in warnings()
+def test_a_guessed_column_with_little_of_the_text_is_refused(refused, write_records):
+    source = write_records([{"summary": PROSE, "sections": [{"heading": "One", "words": PROSE * 9}]}] * 3)
+    assert "--text-column sections.words" in refused("suspect-column", source)
 
 
 @pytest.mark.parametrize(
@@ -121,44 +121,57 @@ def test_ordinary_code_gets_no_warning_as_text_or_as_ids(pack, write, warnings):
     assert not warnings()
 
 
+SKIP = {"skip_bad_records": True}
+
+
 @pytest.mark.parametrize(
-    ("files", "flags", "message"),
+    ("name", "files", "flags", "message"),
     [
-        ({"a.jsonl": '{"text": "one"}\n' + "{oops\n" * 3}, {"skip_bad_records": True}, "% of the input was skipped"),
+        ("much-skipped", {"a.jsonl": '{"text": "one"}\n' + "{oops\n" * 3}, SKIP, "% of the input was skipped"),
         (
+            "much-skipped",
             {"big.txt": b"\xff" + b"a" * 5000} | {f"{index}.txt": str(index) for index in range(20)},
-            {"skip_bad_records": True},
+            SKIP,
             "99% of the input was skipped",
         ),
-        ({"a.jsonl": ["one", *[""] * 30]}, {}, "30 of 31 documents are empty"),
-        ({"notes.txt": "one", "src/a.py": "print(1)\n" * 50}, {}, "/**/*.py"),
-        ({"notes.txt": "one", "corpus.zip": b"PK\x03\x04" * 50}, {}, "corpus.zip"),
-        ({"a.txt": json_lines([{"text": "one"}] * 2)}, {}, "looks like JSON lines"),
-        ({"a.txt": "one two"}, {"separator": "==="}, "--separator '===' had no effect"),
-        ({"a.txt": "text\none"}, {"text_column": "text"}, "--text-column 'text' had no effect"),
-        ({"a.csv": 'id,text\n1,"Stop\n2,two\n3,he is 6"\n4,four\n'}, {}, "line 2: one cell runs on through 2 lines"),
+        ("much-skipped", {"a.jsonl": ["one", *[""] * 30]}, {}, "30 of 31 documents are empty"),
+        ("ignored-files", {"notes.txt": "one", "src/a.py": "print(1)\n" * 50}, {}, "/**/*.py'"),
+        ("ignored-files", {"notes.txt": "one", "corpus.zip": b"PK\x03\x04" * 50}, {}, "corpus.zip"),
+        ("json-as-text", {"a.txt": json_lines([{"text": "one"}] * 2)}, {}, "looks like JSON lines"),
+        ("unused-flag", {"a.txt": "one two"}, {"separator": "==="}, "--separator === had no effect"),
+        ("unused-flag", {"a.txt": "text\none"}, {"text_column": "text"}, "--text-column text had no effect"),
+        ("stray-quote", {"a.csv": 'id,text\n1,"Stop\n2,two\n3,he is 6"\n4,four\n'}, {}, "line 2: one cell runs on"),
+        ("unsplit-documents", {"a.txt": "The end.<|endoftext|>" * 3}, {}, "--separator '<|endoftext|>'"),
+        ("held-out-names", {"val.jsonl": ["one"], "test.jsonl": ["two"]}, {}, "test.jsonl, val.jsonl"),
     ],
 )
-def test_packing_little_of_the_input_gets_a_warning(files, flags, message, pack, write, warnings, tmp_path):
-    for name, content in files.items():
-        write(name, content)
-    pack(tmp_path / "in", **flags)
-    assert message in warnings()
+def test_packing_the_wrong_part_of_the_input_is_refused(name, files, flags, message, refused, write, tmp_path):
+    for file, content in files.items():
+        write(file, content)
+    assert message in refused(name, tmp_path / "in", **flags)
+
+
+def test_what_was_allowed_is_shown_again_and_is_no_change_of_the_job(cli, write, byte_tokenizer, tmp_path):
+    write("corpus/notes.txt", "one")
+    write("corpus/a.py", "print(1)\n" * 50)
+    recipe = write("recipe.yaml", "sources: corpus\nallow: [ignored-files, padded-ids]\nseparator: '==='")
+    command = ["prep", "--tokenizer", byte_tokenizer, "--out", tmp_path / "out"]
+    assert cli(*command, "--recipe", recipe)[0] == 2
+    assert "Did you mean unused-flag?" in cli(*command, "--recipe", recipe, "--allow", "unused-flags")[2]
+    assert cli(*command, "--recipe", recipe, "--allow", "unused-flag")[0] == 0
+    rerun = cli(*command, tmp_path / "in/corpus", "--separator", "===")[1]
+    assert "is up to date" in rerun and "ignored-files, unused-flag\n" in rerun
+    assert "ignored-files, unused-flag\n" in cli("inspect", tmp_path / "out")[1]
 
 
 @pytest.mark.parametrize("remembered", [100_000, 40])
-def test_an_input_that_repeats_another_gets_a_warning(remembered, pack, write, warnings, random_documents, monkeypatch):
+def test_an_input_that_repeats_another_is_refused(remembered, pack, refused, write, random_documents, monkeypatch):
     monkeypatch.setattr(repeats, "REMEMBERED_DOCUMENTS", remembered)
     original = write("a.jsonl", random_documents(0, 200))
     write("b.jsonl", random_documents(1, 200))
     pack(original.parent)
-    assert not warnings()
     twin = write("a.jsonl.gz", gzip.compress(original.read_bytes()))
-    pack(original.parent)
-    assert f"{twin} repeats the documents of {original}" in warnings()
-    held = write("held.json", json.dumps(random_documents(0, 200)))
-    pack(original, validation=held)
-    assert f"{held} repeats the documents of {original}" in warnings()
+    assert f"{twin} repeats the documents of {original}" in refused("repeated-input", original.parent)
 
 
 @pytest.mark.parametrize("name", ["ids.bin", "ids.npy"])
@@ -180,9 +193,9 @@ def test_an_array_is_known_by_its_header_whatever_its_name(pack, write):
 
 
 SPOILED = {
-    "has no EOS": lambda rows: [row[:-1] for row in rows],
     "long runs of one id, mostly id 0": lambda rows: [row + [0] * (200 - len(row)) for row in rows],
     "long runs of one id, mostly id 7": lambda rows: [*rows, [7] * 500],
+    "long runs of one id, mostly id 2": lambda rows: [[2] * 20 + row for row in rows],
     "are id 0": lambda rows: [[token, 0] for row in rows for token in row],
     "none above 60": lambda rows: [[token % 61 for token in row] for row in rows],
     "only 3 distinct": lambda rows: [[300, 301, 599] * 100, [0]],
@@ -190,32 +203,38 @@ SPOILED = {
 
 
 @pytest.mark.parametrize("message", SPOILED)
-def test_ids_that_are_not_this_tokenizers_documents_get_a_warning(message, pack, encoded, bpe_file, tmp_path, warnings):
+def test_ids_that_are_not_this_tokenizers_documents_are_refused(message, pack, encoded, bpe_file, tmp_path):
     np.save(tmp_path / "ids.npy", np.concatenate(SPOILED[message](encoded)))
-    pack(tmp_path / "ids.npy", tokenizer=bpe_file)
-    assert message in warnings()
+    with pytest.raises(UserError, match=rf"{message}.* --allow (padded|foreign)-ids"):
+        pack(tmp_path / "ids.npy", tokenizer=bpe_file)
 
 
-def test_ids_that_this_tokenizer_would_not_give_get_a_warning(pack, write, bpe_file, warnings):
+@pytest.mark.parametrize("chat", [False, True])
+def test_ids_that_this_tokenizer_would_not_give_are_refused(chat, refused, write, bpe_file):
     tokenizer = Tokenizer.from_file(str(bpe_file))
-    spelt_out = [tokenizer.token_to_id(letter) for letter in "thecatsatonamat"]
-    pack(write("a.jsonl", json_lines([{"input_ids": [*spelt_out, 599, 0]}] * 30)), tokenizer=bpe_file)
-    assert "not how this tokenizer encodes" in warnings()
+    ids = [*(tokenizer.token_to_id(letter) for letter in "thecatsatonamat"), 599, 0]
+    source = write("a.jsonl", json_lines([{"input_ids": ids, "labels": ids}] * 30))
+    assert "not how this tokenizer encodes" in refused("foreign-ids", source, tokenizer=bpe_file, chat=chat)
 
 
-def test_ids_that_are_separated_by_bos_alone_are_named(pack, write, warnings):
-    tokenizer = write("bos.model", "minbpe v1\n\n2\n<|endoftext|> 256\n<s> 257\n")
-    ids = np.array([257, *PROSE.encode()] * 3, "<u2")
-    pack(write("ids.bin", ids.tobytes()), tokenizer=tokenizer)
-    assert "separated by id 257 (<s>) alone" in warnings()
+def test_ids_whose_documents_end_with_another_token_are_refused(refused, write):
+    tokenizer = write("two.model", "minbpe v1\n\n2\n<|endoftext|> 256\n<|end|> 257\n")
+    source = write("ids.bin", np.array([*PROSE.encode(), 257] * 3, "<u2").tobytes())
+    assert "separated by id 257 (<|end|>) alone" in refused("other-eos", source, tokenizer=tokenizer)
 
 
-def test_labels_that_mask_more_than_the_padding_get_a_warning(pack, write_records, warnings):
-    row = {"input_ids": [*b"a query", 0, 0], "attention_mask": [1] * 7 + [0, 0]}
-    pack(write_records([row | {"labels": [*b"a query", -100, -100]}] * 2))
+def test_a_bare_stream_of_ids_is_one_document(pack, write, warnings):
+    packed = pack(write("ids.bin", np.array([*PROSE.encode()], "<u2").tobytes()))
+    assert (packed.ids(), packed.splits["train"]["documents"]) == ([*PROSE.encode()], 1)
     assert not warnings()
-    pack(write_records([row | {"labels": [-100, -100, *b"query", -100, -100]}] * 2))
-    assert "the labels column" in warnings()
+
+
+def test_labels_that_mask_more_than_the_padding_are_refused(pack, refused, write_records):
+    row = {"input_ids": [*b"its query", 0, 0], "attention_mask": [1] * 9 + [0, 0]}
+    rows = [row | {"labels": [*b"its query", -100, -100]}] * 1001
+    pack(write_records(rows[:2]))
+    masked = row | {"labels": [-100] * 4 + [*b"query", -100, -100]}
+    assert "1,002: the labels column" in refused("masked-labels", write_records([*rows, masked]))
 
 
 @pytest.mark.parametrize(("marker", "typed"), [("<|endoftext|>", "<|endoftext|>"), ("\0", r"\0"), ("\x1e", r"\x1e")])

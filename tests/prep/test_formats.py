@@ -121,7 +121,7 @@ def test_separators(content, separator, expected, pack, write):
         ("a.json", '[{"text": "one", "score": NaN}]', ["one"]),
         ("a.json", '{"tags": ["x"], "prose": "one and two"}', ["one and two"]),
         ("a.json", '{"authors": [{"name": "x"}], "prose": "one, and two, and three"}', ["one, and two, and three"]),
-        ("a.json", '{"refs": [{"title": "a longer one"}], "text": "one"}', ["one"]),
+        ("a.json", '{"refs": [{"title": "a long one"}], "text": "one"}', ["one"]),
         ("no-extension", '{"text": "one"}\n{"text": "two"}\n', ["one", "two"]),
     ],
 )

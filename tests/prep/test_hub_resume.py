@@ -51,7 +51,11 @@ def interrupt(pack, source, flags, shard):
 
 @pytest.mark.parametrize("case", ["held out", "limited", "own splits", "ids"])
 def test_a_resumed_prep_gives_the_same_bytes_and_opens_no_finished_file(case, pack, rows, tmp_path):
-    by_split = {"train": rows, "validation": rows[::-1]} if case == "own splits" else {"train": rows}
+    by_split = (
+        {"train": rows, "validation": [*rows[:9], *(f"{row}!" for row in rows[9:])]}
+        if case == "own splits"
+        else {"train": rows}
+    )
     if case == "ids":
         by_split = {"train": [list(text.encode()) for text in rows]}
     source = dataset(tmp_path / "hub", "input_ids" if case == "ids" else "text", by_split)
@@ -64,6 +68,8 @@ def test_a_resumed_prep_gives_the_same_bytes_and_opens_no_finished_file(case, pa
     with mock.patch.object(hub, "_batches", side_effect=hub._batches) as opened:
         assert pack(source, **flags).files() == whole.files()
     files = [call.args[3] for call in opened.call_args_list]
+    if case == "own splits":  # after one look at the training text, the held-out files are read for their hashes
+        files = files[1 + FILES :]
     assert len(files) <= 4 and not {1, 2, 3, 4} & set(files)
 
 

@@ -1,6 +1,7 @@
 """Folders, globs, `datasets`, encoded ids and recipes."""
 
 import itertools
+import struct
 import subprocess
 import sys
 import tracemalloc
@@ -11,15 +12,16 @@ import numpy as np
 import pytest
 
 from tinyds.errors import UserError
+from tinyds.prep.readers import ids as id_reader
 from tinyds.prep.settings import resolve_settings
 
 EOS = 256
 
 
 def test_a_folder_is_read_in_order_and_the_rest_reported(pack, write, capsys):
-    for name in ("b.txt", "a/z.md", "test.txt", "README.md", "photo.png", ".git/HEAD.txt"):
+    for name in ("b.txt", "a/z.md", "the-acid-test.txt", "README.md", "photo.png", ".git/HEAD.txt"):
         folder = write(name, name).parent
-    assert pack(folder.parent).texts() == ["a/z.md", "b.txt", "test.txt"]
+    assert pack(folder.parent).texts() == ["a/z.md", "b.txt", "the-acid-test.txt"]
     assert ".git, README.md, photo.png" in capsys.readouterr().out
 
 
@@ -35,12 +37,76 @@ def test_a_held_out_file_is_not_also_trained_on(pack, write):
     assert (packed.texts(), packed.texts("validation")) == (["other"], ["held"])
 
 
-def test_a_file_that_is_only_named_like_a_split_is_trained_on_with_a_note(pack, write, capsys):
-    write("stories.txt", "one")
-    named = write("validation.txt", "two")
-    assert pack(named.parent).texts() == ["one", "two"] and "despite" not in "".join(capsys.readouterr())
-    pack(named.parent, validation=None)
-    assert f"despite the name: {named}. --validation" in "".join(capsys.readouterr())
+@pytest.mark.parametrize("form", ["folder", "glob", "list"])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.jsonl": "train", "validation.jsonl": "validation", "test.jsonl": "test", "CHANGELOG.md": None},
+        {"stories-a.txt": "train", "stories-dev.txt": "validation", "test.txt": "test"},
+        {"web.jsonl": "train", "c4-eval.00001-of-00008.jsonl": "validation"},
+        {"train/a.txt": "train", "extra/a.txt": "train", "valid/a.txt": "validation"},
+        {"a.txt": "train", "val/b.txt": "validation"},
+        {"Train.txt": "train", "Test cricket.txt": "train", "Val Kilmer.txt": "train", "Otter.txt": "train"},
+        {"train.py": "train", "test.py": "train", "model.py": "train", "dev/test_model.py": "train"},
+    ],
+)
+def test_files_that_are_named_for_a_split_are_held_out(files, form, pack, write, tmp_path):
+    paths = {name: write(name, [name] if name.endswith(".jsonl") else name) for name in files}
+    listed = [path for name, path in paths.items() if files[name]]
+    sources = {"folder": [tmp_path / "in"], "glob": [f"{tmp_path}/in/**/*.*"], "list": listed}[form]
+    packed = pack(*sources, validation=None if "validation" in files.values() else 0)
+    found = {name: split for split in packed.splits for name in packed.texts(split)}
+    assert found == {name: split for name, split in files.items() if split}
+
+
+def test_a_held_out_file_is_in_one_split_and_is_trained_on_only_by_name(pack, write):
+    folder = write("train/a.txt", "one").parent.parent
+    test = write("test/a.txt", "two")
+    assert pack(folder / "train", folder / "test").texts("test") == ["two"]
+    assert list(pack(folder, validation=test).splits) == ["train", "validation"]
+    assert pack(folder, allow="held-out-names").texts() == ["two", "one"]
+
+
+def write_megatron(write, documents, dtype):
+    """Each document is two sequences, as when Megatron splits sentences."""
+    lengths = np.array([n for ids in documents for n in (1, len(ids) - 1)], "<i4")
+    offsets = (np.cumsum(lengths) - lengths).astype("<i8") * np.dtype(dtype).itemsize
+    edges = np.arange(0, len(lengths) + 1, 2, dtype="<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, {"<u2": 8, "<i4": 4}[dtype], len(lengths), len(edges))
+    write("c_text_document.idx", header + lengths.tobytes() + offsets.tobytes() + edges.tobytes())
+    return write("c_text_document.bin", np.concatenate(documents).astype(dtype).tobytes())
+
+
+@pytest.mark.parametrize("end", [[], [EOS]])
+@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
+def test_megatrons_index_gives_the_documents_and_its_maps_are_ignored(dtype, end, pack, write, monkeypatch):
+    monkeypatch.setattr(id_reader, "PART_LENGTH", 4)
+    texts = ["four", "a longer one", "end"]
+    path = write_megatron(write, [[*text.encode(), *end] for text in texts], dtype)
+    np.save(path.with_name("c_text_document_train_indexmap_9ns_16sl_1s_doc_idx.npy"), np.arange(9))
+    np.save(path.with_name(f"{'0f' * 16}-GPTDataset-train-shuffle_index.npy"), np.arange(9))
+    write(f"{'0f' * 16}-GPTDataset-train-description.txt", "{}")
+    for source in (path.parent, f"{path.parent}/*"):
+        packed = pack(source)
+        assert (packed.texts(), packed.splits["train"]["documents"]) == (texts, 3)
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(UserError, match="truncated or damaged"):
+        pack(path)
+
+
+@pytest.mark.parametrize(
+    ("index", "shard", "layout"),
+    [
+        ('{"shards": [{"raw_data": {"basename": "shard.00000.mds"}}]}', "shard.00000.mds", "MDS"),
+        ('{"chunks": [{"chunk_bytes": 8, "filename": "chunk-0-0.bin"}]}', "chunk-0-0.bin", "LitData"),
+    ],
+)
+def test_other_tools_shards_are_refused_by_name(index, shard, layout, pack, write):
+    write("index.json", index)
+    path = write(shard, bytes(8))
+    for source in (path.parent, path):
+        with pytest.raises(UserError, match=layout):
+            pack(source)
 
 
 def test_a_mistyped_file_gets_a_suggestion(pack, write):
@@ -93,7 +159,7 @@ def test_a_limit_counts_the_documents_inside_packed_ids(pack, tmp_path):
 
 
 def test_a_nanogpt_folder_is_kept_as_it_is(pack, write):
-    train, held = np.random.default_rng(0).integers(0, 257, (2, 500), dtype=np.uint16)
+    train, held = np.random.default_rng(0).integers(32, 127, (2, 500), dtype=np.uint16)
     write("input.txt", "the text that the ids came from")
     write("val.bin", held.tobytes())
     packed = pack(write("train.bin", train.tobytes()).parent, validation=None)

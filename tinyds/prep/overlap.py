@@ -18,6 +18,7 @@ from tinyds.prep.tokenizer.vocabulary import Vocabulary
 Content = str | np.ndarray
 RoutedPart = tuple[str, DocumentPart]  # with the name of its split
 _EMPTY = xxhash.xxh3_64_intdigest(b"")
+_TELLING_IDS = 128  # a shorter block of a stream may lie in two different documents
 
 
 class _StreamCutter:
@@ -64,6 +65,7 @@ class HeldOutDocuments:
         self._eos_id = vocabulary.eos_id if vocabulary else -1
         self._bos_id = vocabulary.named_bos_id if vocabulary else None
         self._hashes: dict[bool, memoryview] = {}  # sorted, by whether they are of text
+        self._has_stream = False  # whether any of the documents lie inside packed ids
 
     def hashes(self, of_text: bool) -> memoryview:
         """Return the sorted hashes of the documents as text, or as ids. The first call for each reads them."""
@@ -84,7 +86,8 @@ class HeldOutDocuments:
             if starts_document:
                 n_documents = int(np.count_nonzero(part.content == self._eos_id)) if part.packed else 1
                 is_long_stream = part.packed and n_documents > 0 and not part.last  # of which only some may be
-                is_held_out = not is_long_stream and self._holds(part.content)
+                is_short_block = part.packed and self._has_stream and len(part.content) < _TELLING_IDS
+                is_held_out = not (is_long_stream or is_short_block) and self._holds(part.content)
                 if is_held_out:
                     bookmarks.here.count_removed(self._reason, max(1, n_documents))
             if not is_held_out:
@@ -115,6 +118,7 @@ class HeldOutDocuments:
                     yield part.content
                 starts_document = part.last
                 if packed:
+                    self._has_stream = self._has_stream or self._eos_id in np.asarray(part.content)
                     yield from cutter.add(np.asarray(part.content))
             yield from cutter.finish()
 

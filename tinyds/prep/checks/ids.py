@@ -105,7 +105,7 @@ class _IdStatistics:
 
     def padding(self) -> str | None:
         may_pad = self._counts_in_runs > 0.9 * self.counts
-        for index in np.flatnonzero(may_pad):
+        for index in np.flatnonzero(may_pad).tolist():
             may_pad[index] = not self._vocabulary.decode([index]).isspace()  # indentation comes in runs too
         may_pad[self._padding_ids] = True
         counts = np.where(may_pad, self._counts_in_runs, self._counts_in_long_runs)

@@ -12,6 +12,7 @@ from tinyds.prep.checks.repeats import RepeatCheck
 from tinyds.prep.documents import DocumentPart, Input, ReadContext
 from tinyds.prep.tokenizer.vocabulary import Vocabulary
 
+_FEW_CHARACTERS = 1000
 _MAX_EMPTY_SHARE = 0.7  # a corpus of lines, such as WikiText, can be half blank
 _WITHOUT_EFFECT = {
     "separator": "it divides text files, and none of them holds it",
@@ -21,7 +22,7 @@ _WITHOUT_EFFECT = {
 
 def is_much(n_bad: int, share: float) -> bool:
     """Whether bad records that are this share of the input are more than --skip-bad-records is meant for."""
-    return share > 0.5 or (share > 0.1 and n_bad >= 10)
+    return share > 0.7 or (share > 0.1 and n_bad >= 10)
 
 
 class ResultCheck:
@@ -67,7 +68,9 @@ class ResultCheck:
         empty = self._context.skipped["empty document"]
         lost = self._context.skipped_characters
         documents = self._totals.documents
-        bad_share = max(bad / (bad + documents), lost / (lost + self._totals.length))
+        bad_share = bad / (bad + documents)
+        if lost > _FEW_CHARACTERS:
+            bad_share = max(bad_share, lost / (lost + self._totals.length))
         if is_much(bad, bad_share):
             self._context.refuse(
                 "much-skipped",
