@@ -68,22 +68,16 @@ class DocumentStream:
         check.report()
 
     def _routed(self, split: str, context: ReadContext, reader: Reader | None = None) -> Iterator[RoutedPart]:
-        """Yield what is kept of one split's inputs. Each part comes with the split that it ends up in."""
+        """Return what is kept of one split's inputs. Each part comes with the split that it ends up in."""
         parts = self._read_without_held_out(split, context, reader)
         routed: Iterator[RoutedPart] = ((split, part) for part in parts)
         if split == "train":
             routed = self._holdout.route(parts, context.bookmarks.here)
         if split in self._removed_from:
             routed = self._removed_from[split].removed_from_streams(routed, context.bookmarks)
-        has_training_text = split != "train" or context.bookmarks.start is not None
-        for each in routed:
-            has_training_text |= each[0] == "train"
-            yield each
-        if not has_training_text:
-            raise UserError(
-                "nothing is left to train on: the documents of the training sources are all held out too. "
-                "Give --validation and --test other documents, or a fraction such as 0.05."
-            )
+        if split == "train" and split in self._removed_from and context.bookmarks.start is None:
+            routed = _requiring_training_text(routed)
+        return routed
 
     def _read_without_held_out(
         self, split: str, context: ReadContext, reader: Reader | None = None
@@ -191,3 +185,15 @@ class DocumentStream:
             yield part
             if remaining <= 0:
                 return
+
+
+def _requiring_training_text(routed: Iterator[RoutedPart]) -> Iterator[RoutedPart]:
+    for split, part in routed:
+        yield split, part
+        if split == "train":
+            yield from routed
+            return
+    raise UserError(
+        "nothing is left to train on: the documents of the training sources are all held out too. "
+        "Give --validation and --test other documents, or a fraction such as 0.05."
+    )

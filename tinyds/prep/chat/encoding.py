@@ -21,7 +21,7 @@ from tinyds.prep.chat.conversation import BrokenConversation, Conversation, Mess
 from tinyds.prep.tokenizer.vocabulary import keep_special_text_ordinary
 
 MAX_TURNS = 1000  # finding the answers costs the square of the turns
-MAX_ENCODED_CHARACTERS = 2_000_000  # `tokenizers` needs a few hundred bytes for each
+MAX_ENCODED_CHARACTERS = 1_000_000  # `tokenizers` needs a few hundred bytes for each
 _FEW_TURNS = 50
 _RARE_CHARACTERS = range(0x20000, 0x2A6D0)  # ideographs, which no filter of a template escapes, trims or recases
 
@@ -38,6 +38,7 @@ class Rendered(NamedTuple):
     text: str
     has_aliases: bool  # whether a message spells a special token, so that the template's own go by their aliases
     answers: Sequence[tuple[int, int]] = ()  # where each starts and ends in `text`
+    is_too_long: bool = False  # and so has not been searched for its answers
 
 
 class ChatEncoder:
@@ -69,12 +70,14 @@ class ChatEncoder:
         text = self._text(hidden)
         rendered = Rendered(text, False) if hidden == conversation else Rendered(self._swapped(text), True)
         if len(text) > max_characters:
-            return rendered
+            return rendered._replace(is_too_long=True)
+        n_turns = len(conversation.messages)
+        if n_turns > _FEW_TURNS or len(text) > MAX_ENCODED_CHARACTERS:
+            ((ids, _),) = self._encoded([rendered._replace(text=rendered.text[:MAX_ENCODED_CHARACTERS])])
+            if len(ids) > max_tokens:
+                return rendered._replace(is_too_long=True)
         if len(text) > MAX_ENCODED_CHARACTERS:
             raise BrokenConversation(f"it has {len(text):,} characters, and the limit is {MAX_ENCODED_CHARACTERS:,}")
-        n_turns = len(conversation.messages)
-        if n_turns > _FEW_TURNS and len(self._encoded([rendered])[0][0]) > max_tokens:
-            return rendered
         if n_turns > MAX_TURNS:
             raise BrokenConversation(f"it has {n_turns:,} turns, and the limit is {MAX_TURNS:,}")
         return rendered._replace(answers=self._answers(hidden, text))

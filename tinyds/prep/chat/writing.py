@@ -131,6 +131,8 @@ class ChatWriter:
                 yield chat, marked(ids, is_scored), int(self._given.token_bytes[ids[is_scored]].sum())
             elif not has_answer(chat.conversation.messages):
                 self._skip(NO_ANSWER, chat, "has no text from the assistant")
+            elif len(chat.conversation.messages) > self._block_size:
+                self._skip(TOO_LONG, chat, f"has {len(chat.conversation.messages):,} turns")
             else:
                 try:
                     rendered = self._encoder.render(chat.conversation, self._max_characters, self._block_size)
@@ -138,7 +140,7 @@ class ChatWriter:
                 except BrokenConversation as problem:
                     self._context.bad_record(chat.place, str(problem))
                     continue
-                if len(rendered.text) > self._max_characters:
+                if rendered.is_too_long:
                     self._skip(TOO_LONG, chat, f"has {len(rendered.text):,} characters")
                 else:
                     texts.append((chat, rendered))

@@ -25,6 +25,12 @@ def is_much(n_bad: int, share: float) -> bool:
     return share > 0.7 or (share > 0.1 and n_bad >= 10)
 
 
+def _stretches(row: LabelledIds) -> list[np.ndarray]:
+    """Cut a row into prompts and answers, which may have been encoded apart. Unscored ids at its end do no harm."""
+    stretches = np.split(row.ids, np.flatnonzero(np.diff(row.is_scored)) + 1)
+    return stretches if row.is_scored[-1] else stretches[:-1]
+
+
 class ResultCheck:
     def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
         self._context = context
@@ -42,9 +48,9 @@ class ResultCheck:
                     self._markers.add(item.name, part.content)
                 else:
                     self._ids.add(item.name, part.content, part.packed)
-            elif isinstance(part.chat.conversation, LabelledIds):  # what follows the last scored id does no harm
-                scored = np.flatnonzero(part.chat.conversation.is_scored)
-                self._ids.add(item.name, np.asarray(part.content)[: scored.max(initial=0) + 1], packed=False)
+            elif isinstance(part.chat.conversation, LabelledIds):
+                for ids in _stretches(part.chat.conversation):
+                    self._ids.add(item.name, ids, packed=False)
             self._repeats.add(item.name, part.content)
             self._totals.documents += part.last
             self._totals.length += len(part.content)

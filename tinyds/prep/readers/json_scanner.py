@@ -132,6 +132,8 @@ def describe_error(error: Exception) -> str:
 
 
 def is_too_deep(record: dict[str, Any] | list[Any]) -> bool:
+    if isinstance(record, dict) and {dict, list}.isdisjoint(map(type, record.values())):  # as most are, and quickly
+        return False
     level: list[Any] = [record]
     for _ in range(MAX_DEPTH):
         children = (value.values() if isinstance(value, dict) else value for value in level)
