@@ -240,7 +240,8 @@ def packed_ids(ids, tmp_path, data):
     added = {"301": {"content": "<s>", "special": True, "normalized": False}}
     edit_json(tokenizer / "tokenizer_config.json", bos_token="<s>", added_tokens_decoder=added)
     np.save(tmp_path / "ids.npy", np.array(ids, np.uint16))
-    return tinyds.prep(tmp_path / "ids.npy", out=tmp_path / "data", tokenizer=tokenizer, block_size=16, validation=0)
+    flags = {"tokenizer": tokenizer, "block_size": 16, "validation": 0, "allow": "foreign-ids"}
+    return tinyds.prep(tmp_path / "ids.npy", out=tmp_path / "data", **flags)
 
 
 def test_documents_that_only_a_bos_separates_are_masked_there(data, cli, tmp_path):
