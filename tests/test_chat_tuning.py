@@ -115,7 +115,7 @@ def test_an_eos_that_ends_each_turn_does_not_hide_the_earlier_turns(stock_model,
     template = "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
     source = chats.write_chats(tmp_path / "chats.jsonl", chats.conversations(60, 0))
     flags = {"chat_template": template, "tokenizer": stock_model, "block_size": BLOCK // 2, "validation": 0}
-    data = tinyds.prep(source, out=tmp_path / "data", chat=True, **flags)
+    data = tinyds.prep(source, out=tmp_path / "data", chat=True, allow="much-skipped", **flags)
     chosen = {"data.mask_documents": True, "data.seq_len": BLOCK, "max_steps": 4}  # two blocks in each sequence
     tinyds.train(settings(data, tmp_path / "run", {"model.pretrained": stock_model}, **chosen))
     blocks = chats.blocks_of(data)
