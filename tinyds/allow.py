@@ -29,8 +29,7 @@ PREP_REFUSALS: dict[str, str] = {
     "unused-flag": "Pack though --separator or --text-column has no effect",
 }
 
-# Those of the commands that train a model or open one.
-MODEL_REFUSALS: dict[str, str] = {
+OTHER_REFUSALS: dict[str, str] = {
     "ignored-setting": "Train, though a setting that you gave has no effect",
     "unchecked-tokenizer": "Use data whose tokenizer could not be compared with the model's",
     "other-tokenizer-class": "Train a model beside which AutoTokenizer would encode otherwise than the data",
@@ -46,7 +45,7 @@ MODEL_REFUSALS: dict[str, str] = {
     "no-conditional-writes": "Write to an object store in which two jobs could take the same lease",
 }
 
-REFUSALS = PREP_REFUSALS | MODEL_REFUSALS
+REFUSALS = PREP_REFUSALS | OTHER_REFUSALS
 
 
 def allowed_names(given: str | Iterable[str] | None) -> tuple[str, ...]:

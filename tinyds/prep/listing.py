@@ -6,8 +6,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
+from tinyds.allow import Refusal
 from tinyds.data.manifest import JOB_RECORD
 from tinyds.errors import UserError
 from tinyds.prep.readers.formats import ID_KINDS, is_binary, is_container, kind_of
@@ -30,14 +30,6 @@ _SIDE_FILE = re.compile(
     re.I,
 )
 _BPE_FILES = ("vocab.json", "merges.txt")
-
-
-class Doubt(NamedTuple):
-    """The arguments of a refusal that waits until prep knows that it has work to do."""
-
-    name: str
-    problem: str
-    way_out: str
 
 
 def walk(folder: Path, out: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -83,7 +75,7 @@ def notes_on_a_dataset(names: list[Path]) -> list[Path]:
     return list(filter(is_note, names)) if splits_of_a_dataset([name for name in names if not is_note(name)]) else []
 
 
-def doubt_of_what_is_ignored(folder: Path, read: list[Path], ignored: list[Path]) -> Doubt | None:
+def doubt_of_what_is_ignored(folder: Path, read: list[Path], ignored: list[Path]) -> Refusal | None:
     """Doubt a choice of files that are small beside ignored ones that hold text, such as code beside a notes.txt."""
     by_suffix = defaultdict(list)
     for file in filter(_may_be_data, ignored):
@@ -98,7 +90,7 @@ def doubt_of_what_is_ignored(folder: Path, read: list[Path], ignored: list[Path]
         return None
     suffix = max(sizes, key=lambda suffix: sizes[suffix])
     pattern = shlex.quote(f"{glob.escape(str(folder))}/**/*{suffix}")
-    return Doubt(
+    return Refusal(
         "ignored-files",
         f"only {read_bytes / (read_bytes + sum(sizes.values())):.1%} of the data in {folder} is read, and most of the "
         f"rest is in files such as {by_suffix[suffix][0].name}",

@@ -9,11 +9,12 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+from tinyds.allow import Refusal
 from tinyds.errors import UserError, did_you_mean, first_line
 from tinyds.files import inside
 from tinyds.prep.builtin import standard_library_files
 from tinyds.prep.documents import Input
-from tinyds.prep.listing import Doubt, data_files, doubt_of_what_is_ignored, is_side_file, notes_on_a_dataset, walk
+from tinyds.prep.listing import data_files, doubt_of_what_is_ignored, is_side_file, notes_on_a_dataset, walk
 from tinyds.prep.objects import ObjectSources
 from tinyds.prep.observer import Observer
 from tinyds.prep.readers.formats import kind_of, read_file
@@ -32,7 +33,7 @@ class InputFinder:
         self._settings = settings
         self._objects = objects
         self._observer = observer
-        self.doubts: list[Doubt] = []
+        self.doubts: list[Refusal] = []
 
     def find(self) -> InputsBySplit:
         """Return the inputs. A split that is to be taken out of the training text has none."""
@@ -178,7 +179,7 @@ class InputFinder:
         held_out = _first_few([str(name) for name, split in zip(names, splits, strict=True) if split != "train"])
         if "train" not in splits or "held-out-names" in self._settings.allow:
             problem = f"in {where}, training would read files that are named as held out: {held_out}"
-            self.doubts.append(Doubt("held-out-names", problem, "Add the training files, or name only one of these"))
+            self.doubts.append(Refusal("held-out-names", problem, "Add the training files, or name only one of these"))
             return all_train
         self._observer.note(
             f"the names in {where} hold these out of training: {held_out}. To train on them, add --allow held-out-names"

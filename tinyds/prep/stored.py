@@ -1,6 +1,7 @@
 """Prep's sources and output in object storage. Prep itself sees only their local mirrors."""
 
 import contextlib
+import glob
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from tinyds.errors import UserError
 from tinyds.prep.folder import JobRecord, OutputFolder
 from tinyds.prep.observer import Observer
 from tinyds.prep.settings import HELD_OUT, PrepSettings
-from tinyds.storage.mirror import fetch_matching
+from tinyds.storage.mirror import fetch_file, fetch_matching
 from tinyds.storage.output import StoredOutput
 from tinyds.storage.store import OutputKind, Store
 from tinyds.storage.urls import StorageUrl, is_storage_url, url_of
@@ -49,7 +50,13 @@ def mirrored(settings: PrepSettings, observer: Observer) -> Iterator[PrepSetting
 
 
 def _fetched(value: Any) -> Any:
-    return fetch_matching(StorageUrl.parse(value)) if is_storage_url(value) else value
+    if not is_storage_url(value):
+        return value
+    local = fetch_matching(StorageUrl.parse(value))
+    for path in glob.glob(local, recursive=True) or [local]:  # noqa: PTH207 - the pattern is absolute
+        if path.endswith(".bin") and (url := url_of(path)):  # Megatron keeps the documents' ends beside it
+            fetch_file(url.parent / f"{url.name.removesuffix('.bin')}.idx")
+    return local
 
 
 @contextlib.contextmanager
@@ -59,7 +66,7 @@ def _stored_out(url: StorageUrl, settings: PrepSettings, observer: Observer) -> 
     output = StoredOutput(url, _PackedOutput(), observer.note, observer.warn)
     with OutputFolder(output.path).locked():  # which puts in place what a job that was killed had finished
         pass
-    with output.opened(f"another prep is writing to {url}. Wait for it, or choose another --out."):
+    with output.opened(f"another prep is writing to {url}. Wait for it, or choose another --out.", settings.allow):
         objects = output.mirror.objects
         foreign = sorted(name for name in objects if not name.startswith(".") and not PACKED_FILES.fullmatch(name))
         if foreign and not (JOB_RECORD in objects or settings.overwrite):
