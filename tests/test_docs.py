@@ -15,11 +15,12 @@ from support.chats import conversations, write_chats
 from support.jobs import ROOT, TIMEOUT, Job, free_port
 from support.runs import stories
 
+from tinyds.allow import REFUSALS
 from tinyds.config.layer import shown
 from tinyds.config.resolve import load_config
 from tinyds.config.schema import described
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 REDUCED = "training.max_steps=2 data.seq_len=32 training.sample_tokens=2 training.precision=fp32"
 
 
@@ -35,6 +36,11 @@ def test_the_list_of_settings_is_the_schemas():
 
     table = (ROOT / "docs/configuration.md").read_text().partition("## Every setting")[2]
     assert re.findall(r"^\| `.*", table, re.MULTILINE) == [row(setting) for setting in described()]
+
+
+def test_each_refusal_that_can_be_lifted_is_described():
+    tables = "".join((ROOT / "docs" / page).read_text() for page in ("refusals.md", "data.md"))
+    assert [name for name in REFUSALS if not re.search(rf"^\|.*`{name}`", tables, re.MULTILINE)] == []
 
 
 def test_a_class_name_means_one_thing_in_the_whole_package():
