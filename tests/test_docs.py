@@ -74,7 +74,7 @@ def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkey
         line = re.sub(r"(?<=steps=)(\d)\d+|(?<=step-)00000(\d)00", lambda long: long[1] or f"{long[2]:0>8}", line)
         _, *words = shlex.split(line.replace("spm:4096", "spm:300"))
         if words[0] == "train":
-            stated = ["max_steps"] * ("steps=" in line) + ["seq_len"] * ("chat" in words)
+            stated = ["max_steps"] * ("steps=" in line) + ["seq_len"] * (page == "chat.md")
             words += [each for each in REDUCED.split() if not any(key in each for key in stated)]
         assert cli(*words)[0] == 0, line
     assert len(list(Path("runs").glob("*/final"))) >= 2

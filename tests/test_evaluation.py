@@ -80,6 +80,8 @@ def test_step_0_is_logged_once_and_evaluating_changes_no_training(data, other_da
     chosen = settings(data, tmp_path, eval_on_start=True, eval_tasks=files[2], **{"data.eval_path": other_data})
     tinyds.train(chosen | {"training.stop_at_step": 1, "training.eval_tasks": files[0]})
     shutil.rmtree(tmp_path / "checkpoints")  # as if it had been killed before its first save
+    for marker in (".tinyds-saved", ".tinyds-ended"):
+        (tmp_path / marker).unlink()
     tinyds.train(chosen | {"training.stop_at_step": 2})
     tinyds.train(chosen)
     assert [row["step"] for row in rows(tmp_path)] == list(range(9)) and "tasks/choices/loss" not in rows(tmp_path)[0]

@@ -193,13 +193,13 @@ def test_a_full_disk_is_a_clear_error_that_costs_no_checkpoint(engine, fault, ph
 
 def test_a_run_of_bad_steps_stops_the_job(data, tmp_path):
     spoilt = [faults.poisoned_steps(*range(3, 9), rank=1)]
-    start(data, tmp_path, "z2", faults=spoilt, max_skipped_steps=3, eval_steps=0).fail(1, "3 steps in a row")
+    start(data, tmp_path, "z2", faults=spoilt, max_skipped_steps=3, eval_steps=0).fail(3, "3 steps in a row")
     assert Checkpoint(checkpoint(tmp_path, 2)).damage() == []
 
 
 def test_weights_that_are_not_finite_are_never_saved(data, tmp_path):
     tinyds.train(settings(data, tmp_path, stop_at_step=2))
-    start(data, tmp_path, "fsdp", learning_rate=1e300, stop_at_step=3).fail(1, "is not finite at step 3")
+    start(data, tmp_path, "fsdp", learning_rate=1e300, stop_at_step=3).fail(3, "is not finite at step 3")
     assert saved_steps(tmp_path) == [2]
 
 

@@ -105,8 +105,11 @@ def test_an_inexact_export_is_foretold_and_measured_and_its_advice_works(model, 
     chosen = settings(data, tmp_path / "model", model, save_steps=0, eval_steps=0)
     planned = json.loads(cli("plan", *words(chosen), "--json")[1])["gguf"]
     trained = AutoModelForCausalLM.from_pretrained(tinyds.train(chosen).model)
-    status, _, errors = cli("export", tmp_path / "model", "--out", tmp_path / "inexact", "--gguf")
-    advice = re.search(r"train with (\S+)\.\n", errors)[1]
+    export = ["export", tmp_path / "model", "--out", tmp_path / "inexact", "--gguf"]
+    status, _, errors = cli(*export)
+    advice = re.search(r"train with (\S+)\. ", errors)[1]
+    assert status == 2 and not (tmp_path / "inexact").exists()
+    status, _, errors = cli(*export, "--allow", "inexact-gguf")
     assert status == 0 and planned["conversion"] == "inexact" and advice in planned["reasons"][0]
 
     torch.manual_seed(1)
@@ -206,7 +209,9 @@ def test_a_normalizer_that_leaves_ordinary_text_alone_is_a_warning(bpe, tmp_path
     ("model", "conversion", "said"),
     [
         (["--config", "llama-15m"], "exact", "converts exactly"),
-        (["--config", "fast"], "inexact", "model.final_logit_softcapping=null"),
+        (["--config", "fast"], "exact", "converts exactly"),
+        (["--config", "fast", "model.final_logit_softcapping=15"], "inexact", "only with --allow inexact-gguf"),
+        (["--config", "archai"], "inexact", "rounds GELU"),
         (["--config", "stories-alibi"], "refused", "model_type is mpt"),
         ([f"model.module={ROOT}/examples/gated_llama.py:GatedLlama"], "refused", "code is your own"),
     ],

@@ -158,9 +158,9 @@ def test_a_fine_grained_token_must_be_able_to_write_to_the_repository(scopes, re
     hub.token_rights = {"role": "fineGrained", "fineGrained": {"global": ["post.write"], "scoped": scoped}}
     if refusal:
         with pytest.raises(tinyds.UserError, match=refusal):
-            uploading.writable_repository(repository)
+            uploading.writable_repository(repository, private=True)
     else:
-        assert uploading.writable_repository(repository).endswith("/model")
+        assert uploading.writable_repository(repository, private=True).endswith("/model")
 
 
 def test_a_busy_hub_is_asked_again_and_never_holds_up_a_resume(hub, data, tmp_path, capsys):

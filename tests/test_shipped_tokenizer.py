@@ -24,7 +24,6 @@ import tinyds
 from tinyds.checkpoint.checkpoint import Checkpoint
 from tinyds.data.tokenizer import open_tokenizer, prompt_ids
 from tinyds.files import sha256_of
-from tinyds.use.export import export
 
 STORIES = runs.stories(150, 0)
 CHAT = [{"role": "user", "content": "the cat lost 12 boats"}, {"role": "assistant", "content": " a dog hid"}]
@@ -197,7 +196,7 @@ def test_each_kind_of_tokenizer_packs_its_own_ids_and_survives_to_the_export(bui
     assert np.load(data / "train-00000.npy")[: len(first)].tolist() == first
 
     assert "warning" not in train(cli, data, tmp_path / "run", max_steps=1)
-    export(tmp_path / "run", tmp_path / "export")
+    tinyds.export(tmp_path / "run", tmp_path / "export")
     expected = behaviour(original)
     for folder in (data / "tokenizer", tmp_path / "run/final", tmp_path / "export"):
         assert behaviour(folder) == expected, folder
@@ -210,7 +209,7 @@ def test_a_pretrained_models_own_files_are_shipped_even_after_it_has_gone(chat_m
     train(cli, data, run, model={"model.pretrained": chat_model}, stop_at_step=1)
     shutil.rmtree(chat_model)
     assert "warning" not in train(cli, data, run, model={"model.pretrained": chat_model})
-    export(run, tmp_path / "export")
+    tinyds.export(run, tmp_path / "export")
     for folder in (runs.checkpoint(run, 1), runs.checkpoint(run, 2), run / "final", tmp_path / "export"):
         assert_is_like(folder, expected)
 
@@ -225,12 +224,12 @@ def test_what_the_first_release_lost_is_restored_from_the_pretrained_model(chat_
     assert behaviour(runs.checkpoint(run, 1))["ids"] != expected["ids"]
 
     assert tinyds.generate(run, prompt, max_new_tokens=8, temperature=0) == written
-    export(run, tmp_path / "of-checkpoint")
+    tinyds.export(run, tmp_path / "of-checkpoint")
     train(cli, data, run, model=model)
     assert_is_like(run / "final", expected)
     assert Checkpoint(runs.checkpoint(run, 1)).damage() == []
     as_the_first_release_wrote(run / "final")
-    export(run, tmp_path / "of-final")
+    tinyds.export(run, tmp_path / "of-final")
     assert_is_like(tmp_path / "of-checkpoint", expected)
     assert_is_like(tmp_path / "of-final", expected)
 
@@ -245,7 +244,7 @@ def test_stored_data_and_runs_are_repaired_without_being_changed(cli, tmp_path, 
     before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
     assert AutoTokenizer.from_pretrained(stored / "data/tokenizer").encode("<|endoftext|>") != [0]
     assert "warning" not in train(cli, stored / "data", tmp_path / "run", max_steps=1)
-    export(stored / "run", tmp_path / "export")
+    tinyds.export(stored / "run", tmp_path / "export")
     for folder in (
         tmp_path / "run/final",
         tmp_path / "export",
@@ -263,10 +262,11 @@ def test_a_prompt_gets_one_bos_and_no_eos(tmp_path):
     assert prompt_ids(tokenizer, "") == [300]
 
 
-def test_a_model_type_that_overrules_the_tokenizer_is_named(cli, tmp_path):
-    data = pack("spm:300", tmp_path)
-    errors = train(cli, data, tmp_path / "run", max_steps=1, **{"model.model_type": "qwen2"})
-    assert "warning: beside a qwen2 model, AutoTokenizer" in errors
+def test_a_model_type_that_overrules_the_tokenizer_is_refused(cli, tmp_path):
+    data, qwen2 = pack("spm:300", tmp_path), {"model.model_type": "qwen2"}
+    status, _, errors = cli("train", *runs.words(runs.settings(data, tmp_path / "run", **qwen2)))
+    assert status == 2 and "beside a qwen2 model, AutoTokenizer" in errors
+    train(cli, data, tmp_path / "run", max_steps=1, allow="other-tokenizer-class", **qwen2)
     as_packed = Tokenizer.from_file(str(data / "tokenizer/tokenizer.json")).encode(STORIES[0]).ids
     assert AutoTokenizer.from_pretrained(tmp_path / "run/final").encode(STORIES[0]) != as_packed
     assert open_tokenizer(tmp_path / "run/final").encode(STORIES[0]) == as_packed
@@ -287,7 +287,7 @@ def test_a_model_type_that_overrules_the_tokenizer_is_named(cli, tmp_path):
 def test_hub_tokenizers_survive_to_the_export(name, cli, tmp_path):
     data = pack(name, tmp_path)
     train(cli, data, tmp_path / "run", max_steps=1)
-    export(tmp_path / "run", tmp_path / "export")
+    tinyds.export(tmp_path / "run", tmp_path / "export")
     expected = behaviour(name)
     for folder in (data / "tokenizer", runs.checkpoint(tmp_path / "run", 1), tmp_path / "export"):
         assert behaviour(folder) == expected, folder

@@ -52,7 +52,8 @@ def trained(monkeypatch):
 
 def test_trials_are_ordinary_runs_and_one_that_diverges_or_fails_is_a_row(data, undisturbed, tmp_path, cli):
     out = tmp_path / "sweep"
-    (out / "learning_rate=0.02_seed=1" / "final").mkdir(parents=True)  # training refuses to overwrite this
+    (out / "learning_rate=0.02_seed=1" / "final").mkdir(parents=True)
+    (out / "learning_rate=0.02_seed=1" / "final" / "mine.txt").touch()  # training refuses to overwrite this
     given = words(shared(data, max_skipped_steps=2, sample_prompts=[]))
     grid = ["--grid", f"{RATE}=1e-2,2e-2,1e30", "--grid", f"{SEED}=42,1"]
     status, output, errors = cli("sweep", *given, *grid, "--out", out, "--jobs", 2, "--plot", tmp_path / "plot.pdf")

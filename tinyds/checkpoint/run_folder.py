@@ -68,7 +68,7 @@ class RunFolder:
             sections["ds_config"] = untranslated(ds_config)
         text = to_yaml(sections)
         self._settings_files.write(text, f"{to_json(ds_config, indent=2)}\n" if ds_config else "")
-        return text
+        return self.config.read_text("utf-8")
 
     def settings(self) -> dict[str, Any]:
         """The settings that the run recorded, by `section.key`. A checkpoint's stand in for a broken config.yaml."""

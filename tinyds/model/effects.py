@@ -13,11 +13,13 @@ from transformers import PreTrainedConfig
 
 from tinyds.config.layer import shown
 from tinyds.model.config import CONTEXT_FIELDS, ModelConfig, fields_of
+from tinyds.model.experts import EXPERT_COUNTS
 from tinyds.model.fields import ROPE
 
 # These matter to tinyds, to generation or to the initial weights, even if building and running the model reads none.
 _READ_ELSEWHERE = (
     *CONTEXT_FIELDS,
+    *EXPERT_COUNTS,
     "use_cache",
     "initializer_range",
     "tie_word_embeddings",

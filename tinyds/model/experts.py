@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 
 from tinyds.kernels.sequence_parallel import SequencePart
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _ALIGNMENT = 8
 
 
 def has_experts(config: Any) -> bool:
-    counts = [getattr(config, name, None) for name in _EXPERT_COUNTS]
+    counts = [getattr(config, name, None) for name in EXPERT_COUNTS]
     return any(isinstance(count, list) or (count or 0) > 1 for count in counts)
 
 

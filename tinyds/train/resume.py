@@ -141,8 +141,6 @@ def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: Run
             f"{folder.path} has no step left to take, so these changes would have no effect: {'; '.join(differences)}",
             "Put them back, or choose another training.output_dir",
         )
-    elif state and (others := accepted_changes(plan, state)):
-        guard.warn(f"nothing was trained, so these changes had no effect: {'; '.join(others)}.")
 
 
 def computes_something_else(model: ModelSpec, state: TrainerState) -> bool:

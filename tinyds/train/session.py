@@ -49,6 +49,8 @@ def run_session(
             world.on_leader(lambda: resume.refuse_unapplied_changes(plan, state, folder, guard))
         if reason:
             console.say(reason)
+            if state and (changes := resume.accepted_changes(plan, state)):
+                console.warn(f"nothing was trained, so these changes had no effect: {'; '.join(changes)}.")
             world.on_leader(lambda: catch_up_trackers(plan, folder, step))
             progress = world.on_leader(folder.progress)
             _warn_if_diverged(plan, progress)

@@ -21,7 +21,6 @@ from tinyds.model.files import config_file_of, own_class_of
 from tinyds.model.folder import config_json
 from tinyds.model.own.saved import record_in, source_files_in
 from tinyds.model.pretrained import StoredWeights, load_pretrained
-from tinyds.use.gguf.file import GgufExport
 from tinyds.use.model_card import model_card
 
 
@@ -53,7 +52,11 @@ def export(
     if is_own and is_for_the_hub:
         refuse_to_publish(source_files_in(source), guard)
     tokenizer_files = files_of_model(source)
-    gguf = GgufExport.checked(source, bool(is_own), gguf_type, guard) if gguf_type else None
+    gguf = None
+    if gguf_type:
+        from tinyds.use.gguf.file import GgufExport  # training imports this module, and runs without that library
+
+        gguf = GgufExport.checked(source, bool(is_own), gguf_type, guard)
     with scratch_folder(out.resolve()) as scratch:
         partial = scratch / "model"
         partial.mkdir()
