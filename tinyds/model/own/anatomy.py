@@ -33,6 +33,7 @@ def modules_called(model: Model) -> Iterator[list[str]]:
 def find_anatomy(model: Model, tokens_BT: torch.Tensor, blocks_module: str | None, head_module: str | None) -> Anatomy:
     """`blocks_module` and `head_module` are the settings, which name these parts where inspection would go wrong."""
     with modules_called(model) as calls, torch.no_grad():
+        run(model.eval(), tokens_BT)  # in which no layer is dropped at random
         vocabulary = run(model.train(), tokens_BT).logits.size(-1)
     modules = dict(model.named_modules())
     for setting, path in (("blocks_module", blocks_module), ("head_module", head_module)):
