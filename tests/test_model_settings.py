@@ -190,10 +190,15 @@ def test_pickled_objects_are_refused_in_a_line(stock_model, data, tmp_path, cli)
 
 @pytest.mark.parametrize(
     ("fields", "context"),
-    [(QWEN, 32), (SHAPE | {"model_type": "gpt2"}, 32), ({"max_position_embeddings": 99}, 99)],
+    [(QWEN, 32), (MPT, 32), (SHAPE | {"model_type": "gpt2"}, 32), ({"max_position_embeddings": 99}, 99)],
 )
 def test_a_new_models_context_is_what_it_trains_on_unless_it_is_stated(fields, context, planned):
-    assert planned(**fields).model.config.max_position_embeddings == context
+    assert config_module.context_of(planned(**fields).model.config) == context
+
+
+def test_a_runs_config_hands_on_that_its_context_follows_its_sequences(undisturbed, tmp_path):
+    config = load_config([undisturbed / "config.yaml"], overrides={"data.seq_len": 16, "training.output_dir": tmp_path})
+    assert make_plan(config, Machine.of(torch.device("cpu"), 1, 1)).context == 16
 
 
 def test_alibi_that_would_be_rounded_trains_in_fp32(data, tmp_path):

@@ -8,52 +8,62 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tinyds.checkpoint.state import TrainerState
 from tinyds.config.resolve import Config, with_values
 from tinyds.data.packed import Corpus
-from tinyds.model.config import ModelConfig, context_of, model_config, recorded_config
+from tinyds.model.config import CONTEXT_FIELDS, ModelConfig, context_of, model_config, recorded_config
 from tinyds.plan.checks import sequence_length
 
 ORIGIN = "data.seq_len"
-_FIELD = "max_position_embeddings"
 
 
 def with_trained_context(config: Config, corpus: Corpus, saved: TrainerState | None) -> Config:
     """Set the context of a stock model, unless the user has. That of a branch grows with its sequences."""
-    model = config.settings.model
-    if model.module or (saved and saved.model.get("module")):
+    built = _saved_model(config, saved) if saved else _new_model(config, corpus)
+    present = context_of(built) if built else None
+    if present is None:
         return config
-    if saved and saved.settings.get("model.model_type") != model.model_type:  # which is refused later
-        return config
-    is_described_elsewhere = bool(model.pretrained or model.config)
-    if saved:
-        built = recorded_config(saved.model)
-    elif is_described_elsewhere or (model.model_type or "llama") not in CAUSAL_TYPES:
-        return config
-    else:
-        built = model_config(model, corpus.primary.manifest)
-    present = getattr(built, _FIELD, None)
     key = _key_for(built, config)
-    is_recorded = key in config.sources and config.sources[key].is_record
-    if not isinstance(present, int) or present < 1 or (config.stated(key) and not is_recorded):
-        return config
-
-    asked, is_stated = config.settings.data.seq_len, config.stated("data.seq_len")
-    if saved or is_recorded:
-        limit = max(present, asked or 0, config.settings.flat().get(key) or 0)
-        context = max(present, sequence_length(asked, is_stated, corpus, limit))
-    elif _scales_positions(built):
-        return config
+    source = config.sources.get(key)
+    is_recorded = bool(source and source.is_record)
+    given = config.settings.flat().get(key) or 0
+    if is_recorded and source:  # a run whose context followed its sequences hands that rule on, and not the number
+        follows_the_sequences = given == source.values.get("data.seq_len")
     else:
-        context = sequence_length(asked, is_stated, corpus, context_of(built))
+        follows_the_sequences = not config.stated(key)
+    if not (follows_the_sequences or is_recorded):
+        return config
 
-    if is_recorded and config.settings.flat()[key] >= context:
-        return config
-    if saved and context == present and key not in config.sources and key not in saved.settings:
-        return config
-    return with_values(config, {key: context}, ORIGIN)
+    asked = config.settings.data.seq_len
+    may_grow = saved is not None or is_recorded
+    limit = max(present, given, asked or 0) if may_grow else present
+    context = sequence_length(asked, config.stated("data.seq_len"), corpus, limit)
+    if not follows_the_sequences:
+        context = max(context, given)
+    if saved or _scales_positions(built):
+        context = max(context, present)
+
+    is_as_it_would_be = context == (given or present) and not (saved and not given and key in saved.settings)
+    return config if is_as_it_would_be else with_values(config, {key: context}, ORIGIN)
+
+
+def _new_model(config: Config, corpus: Corpus) -> ModelConfig | None:
+    """The config of a stock model that the settings alone describe."""
+    model = config.settings.model
+    if model.module or model.pretrained or model.config or (model.model_type or "llama") not in CAUSAL_TYPES:
+        return None
+    return model_config(model, corpus.primary.manifest)
+
+
+def _saved_model(config: Config, saved: TrainerState) -> ModelConfig | None:
+    """The config of the stock model that is being resumed, unless the settings ask for another kind."""
+    model = config.settings.model
+    if model.module or saved.model.get("module") or saved.settings.get("model.model_type") != model.model_type:
+        return None
+    return recorded_config(saved.model)
 
 
 def _key_for(built: ModelConfig, config: Config) -> str:
     """The setting for the context, in the architecture's own spelling if that is the one that was given."""
-    spellings = (f"model.{_FIELD}", f"model.{built.attribute_map.get(_FIELD, _FIELD)}")
+    field = next(name for name in CONTEXT_FIELDS if getattr(built, name, None))
+    spellings = (f"model.{field}", f"model.{built.attribute_map.get(field, field)}")
     return next((key for key in reversed(config.sources) if key in spellings), spellings[0])
 
 
