@@ -189,6 +189,16 @@ def test_a_checkpoint_that_is_harmed_before_its_upload_is_not_reported_as_stored
     assert not whole_folders(store.objects())
 
 
+def test_the_stores_log_keeps_its_rows_when_the_cache_loses_them(store):
+    rows = [f'{{"step": {step}, "train/loss": 1.5}}\n' for step in range(1, 7)]
+    with (output := output_at(store)).opened("in use"):
+        (output.path / "metrics.jsonl").write_text("".join(rows[:4]))
+        save(output, 4)
+        output.wait()
+        (output.path / "metrics.jsonl").write_text("".join([rows[0], rows[1][:9], *rows[4:]]))
+    assert store.objects()["run/metrics.jsonl"].decode() == "".join(rows)
+
+
 def test_a_slow_part_that_fails_is_tried_again(store, monkeypatch):
     monkeypatch.setattr("tinyds.storage.bucket.RETRY_SECONDS", 0.1)
     content, puts = bytes(PART_BYTES + 1), itertools.count()

@@ -72,6 +72,7 @@ class Model:
         self.store, self.data, self.draw = store, data, random.Random(seed)
         self.kept = {}  # the seal of each kept checkpoint that the store has had whole
         self.finals = set()
+        self.logged = set()  # the steps of the log that a stored checkpoint stands on
         self.newest = 0
         self.goal = 6
 
@@ -138,6 +139,9 @@ class Model:
             assert self.finals <= {seal for folder, seal in seals.items() if folder.startswith("final")}
             assert max(map(step_of, seals), default=0) >= self.newest
             assert "train_results.json" not in run or "final/" in seals
+            logged = {int(step) for step in re.findall(rb'{"step": (\d+),[^{]*}\n', run.get("metrics.jsonl", b""))}
+            assert self.logged <= logged
+            self.logged = {step for step in logged if step <= max(map(step_of, seals), default=0)}
             self.kept |= {
                 name: seal for name, seal in seals.items() if step_of(name) and not step_of(name) % KEEP_STEPS
             }

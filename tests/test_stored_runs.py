@@ -142,6 +142,15 @@ def test_a_404_for_a_listed_object_changes_nothing(answers, store, data, undistu
     assert store.objects("run/checkpoints/") == before
 
 
+def test_a_run_whose_stored_checkpoints_are_gone_is_refused_and_the_caches_copies_are_kept(store, data):
+    url, machine = f"{store.url}/run", [store.machines("only")]
+    start(data, url, faults=machine, stop_at_step=2).succeed()
+    log = store.objects()["run/metrics.jsonl"]
+    store.delete("run/checkpoints/")
+    start(data, url, faults=machine).fail(2, "--allow lost-checkpoints")
+    assert store.objects()["run/metrics.jsonl"] == log and list(store.cache("only").glob("unsent/**/model.safetensors"))
+
+
 def test_pruning_keeps_the_objects_that_somebody_added(store, data, undisturbed):
     url, name = store.upload(undisturbed, "run"), "model-00001-of-00002.safetensors"
     store.put(f"run/checkpoints/step-00000002/{name}", b"mine")

@@ -15,11 +15,13 @@ from tinyds.distributed import World
 from tinyds.errors import TinydsError
 from tinyds.storage.urls import url_of
 
+SAVED_MARKER = ".tinyds-saved"  # shows that a run has had a checkpoint
+
 
 class CheckpointDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.saved_marker = path.parent / ".tinyds-saved"  # outside, since the directory may be on another disk
+        self.saved_marker = path.parent / SAVED_MARKER  # outside, since the directory may be on another disk
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"step-{step:08}")

@@ -26,7 +26,7 @@ from tinyds.files import to_json, unused_path, write_text
 from tinyds.locks import LockHeld, locked
 from tinyds.report import console
 from tinyds.report.metrics import read_metrics
-from tinyds.storage.urls import StorageUrl, is_storage_url, url_of
+from tinyds.storage.urls import StorageUrl, is_storage_url
 
 RESULT_KINDS = ("train", "eval", "test")
 _LOG_BYTES_REPLAYED = 4_000_000  # about 10,000 lines
@@ -176,17 +176,6 @@ class RunFolder:
         """Whether training has written here. The marker alone is also left by a command that was refused."""
         has_checkpoints = self.checkpoints.steps() or self.checkpoints.set_aside()
         return self.is_run and bool(has_checkpoints or self.finished_at() or self._settings_files.were_recorded)
-
-    def has_lost_its_checkpoints(self) -> bool:
-        """Whether the run has saved, and yet has no checkpoint. In object storage, the store has the last word."""
-        if self.checkpoints.steps() or url_of(self.path):
-            return False
-        has_paused = self.ending.is_file() and self.ending.read_text() != "stall" and self.metrics.exists()
-        return has_paused or self.checkpoints.saved_marker.exists()
-
-    def forget_checkpoints(self) -> None:
-        self.ending.unlink(missing_ok=True)
-        self.checkpoints.saved_marker.unlink(missing_ok=True)
 
     def replace_final(self, step: int, metadata: Mapping[str, bytes]) -> None:
         """Make the checkpoint of `step` the final model. An earlier one is kept beside it, with its results."""

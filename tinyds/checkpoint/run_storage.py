@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tinyds.checkpoint.checkpoint import Checkpoint
+from tinyds.checkpoint.directory import SAVED_MARKER
 from tinyds.checkpoint.retention import Retention
 from tinyds.checkpoint.run_folder import RunFolder
 from tinyds.checkpoint.stored import RunOutput, fetch_states
@@ -30,6 +31,15 @@ class RunStorage:
     def set_aside(self, checkpoint: Checkpoint) -> Path:
         """Rename a damaged checkpoint, on rank 0."""
         return checkpoint.set_aside()
+
+    def has_saved(self, folder: RunFolder) -> bool:
+        """Whether the run has ever had a checkpoint, on rank 0. Older runs show that only by having ended cleanly."""
+        has_ended = folder.ending.is_file() and folder.ending.read_text() != "stall" and folder.metrics.exists()
+        return has_ended or folder.checkpoints.saved_marker.exists()
+
+    def forget_saves(self, folder: RunFolder) -> None:
+        folder.ending.unlink(missing_ok=True)
+        folder.checkpoints.saved_marker.unlink(missing_ok=True)
 
     def wait(self, world: World) -> None:
         """Wait until all that was written is safe. If that cannot be, every rank raises the same error."""
@@ -69,6 +79,15 @@ class MirroredRunStorage(RunStorage):
                 store.copy_folder(f"{name}/", store.unused(f"{name}.damaged/"), names)
                 store.remove(f"{name}/", names)
             return checkpoint.set_aside()
+
+    def has_saved(self, folder: RunFolder) -> bool:
+        assert self._output
+        return folder.metrics.exists() and SAVED_MARKER in self._output.mirror.objects
+
+    def forget_saves(self, folder: RunFolder) -> None:
+        assert self._output
+        with self._output.store() as store:
+            store.delete(SAVED_MARKER)
 
     def wait(self, world: World) -> None:
         world.on_leader(lambda: self._output.wait() if self._output else None)

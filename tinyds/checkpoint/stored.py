@@ -1,12 +1,16 @@
 """Runs and models in object storage: which of their files are mirrored, and which a reader needs."""
 
+import hashlib
+import io
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from tinyds.checkpoint.checkpoint import STATE
 from tinyds.checkpoint.checksums import CHECKSUMS, parse_checksums
+from tinyds.checkpoint.directory import SAVED_MARKER
 from tinyds.checkpoint.final import LAST_ENTRY
 from tinyds.checkpoint.retention import Retention
 from tinyds.errors import UserError
@@ -39,6 +43,8 @@ class RunOutput(OutputKind):
 
     def __init__(self) -> None:
         self.retention: Retention | None = None  # the job's latest
+        self._has_marked_a_save = False
+        self._sound_metrics: tuple[int, bytes] | None = None  # the length and the digest of a start that lacks nothing
 
     def checksums(self, seal: bytes) -> Mapping[str, str]:
         return parse_checksums(seal, last=STATE if STATE.encode() in seal else LAST_ENTRY)
@@ -59,11 +65,34 @@ class RunOutput(OutputKind):
             store.delete(name)
         store.remove(folder, names)
 
+    def mended_log(self, store: Store, name: str, file: BinaryIO) -> bytes | None:
+        """Put back the stored rows of metrics.jsonl that the cache has lost, up to the newest stored checkpoint."""
+        if name != "metrics.jsonl":
+            return None
+        content = file.read()
+        length, digest = self._sound_metrics or (0, None)
+        if hashlib.sha256(content[:length]).digest() != digest:
+            newest, rows = max(_checkpoint_folders(store), default=-1), _rows_by_step(content)
+            lost = {
+                step: row
+                for step, row in _rows_by_step(store.read(name)).items()
+                if step <= newest and step not in rows
+            }
+            if lost:
+                self._sound_metrics = None
+                return b"".join(row for _, row in sorted((rows | lost).items()))
+        start = content[: content.rfind(b"\n", 0, -1) + 1]  # the last row may yet get its evaluation
+        self._sound_metrics = len(start), hashlib.sha256(start).digest()
+        return None
+
     def prune(self, store: Store) -> None:
         """Choose among the checkpoints that the store has, so that those which are only in the cache count for none."""
         if self.retention is None:
             return
         folders = _checkpoint_folders(store)
+        if folders and not self._has_marked_a_save:
+            store.put(SAVED_MARKER, io.BytesIO(), size=0)
+            self._has_marked_a_save = True
         for step in self.retention.steps_to_prune(sorted(folders)):
             folder = folders[step]
             try:
@@ -80,6 +109,10 @@ class RunOutput(OutputKind):
 
 def _checkpoint_folders(store: Store) -> dict[int, str]:
     return {int(step[1]): folder for folder in store.seals if (step := re.search(r"step-(\d+)", folder))}
+
+
+def _rows_by_step(log: bytes) -> dict[int, bytes]:
+    return {int(row[1]): row[0] for row in re.finditer(rb'\{"step": (\d+),[^{\n]*\}\n', log)}
 
 
 def _finished_step(store: Store) -> int | None:

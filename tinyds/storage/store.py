@@ -49,6 +49,10 @@ class OutputKind(ABC):
     def prune(self, store: "Store") -> None:  # noqa: B027 (most kinds prune nothing)
         """Remove what the job has decided that it no longer needs."""
 
+    def mended_log(self, store: "Store", name: str, file: BinaryIO) -> bytes | None:
+        """What to upload in place of a log that has lost a part which the store must keep."""
+        return None
+
     def folder_of(self, name: str) -> str | None:
         found = self.folders.match(name)
         return found[0] if found else None
@@ -108,7 +112,7 @@ class Store:
         file.seek(0)
         etag = self._bucket.upload(name, read, size, before_it_counts)
         self.files_uploaded += 1
-        if self._kind.folder_of(name) is None:
+        if self._kind.folder_of(name) is None and self._kind.owned.fullmatch(name):
             self.names.add(name)
         return etag
 

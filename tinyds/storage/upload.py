@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 
 from tinyds.files import unused_path, write_text
@@ -97,7 +97,9 @@ class Uploader:
         """Leave only copies of stored objects in the folder. Returns where any other work was moved to."""
         mirror = self._mirror
         outdated = [name for name in self._scan() if not mirror.has_copy_of(name)]
-        unsent = [name for name in outdated if not self._has_been_stored(name)]
+        # If the store has lost every folder, as to a lifecycle rule, these may be the last copies.
+        last_copies = {name for name in outdated if self._kind.folder_of(name) is not None and not self._store.seals}
+        unsent = [name for name in outdated if name in last_copies or not self._has_been_stored(name)]
         aside = unused_path(mirror.url.unsent_path)
         for name in unsent:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
@@ -176,6 +178,9 @@ class Uploader:
             if stored and self._mirror.begins_with_local_file(name):  # it was only touched, or cut short
                 if status.st_size == stored.size:
                     stamps.record(path, stored.etag, status)
+                return
+            if stored and (mended := self._kind.mended_log(self._store, name, file)):
+                self._mirror.note_uploaded(name, len(mended), self._store.put(name, BytesIO(mended), len(mended)))
                 return
             etag = self._store.put(name, file, status.st_size)
             self._mirror.note_uploaded(name, status.st_size, etag)

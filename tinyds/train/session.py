@@ -56,7 +56,7 @@ def run_session(
             _warn_if_diverged(plan, progress)
             return world.on_leader(lambda: _result(folder, step, step >= plan.steps, progress, steps_trained=0))
 
-        world.on_leader(lambda: _refuse_to_start_again(folder, guard))
+        world.on_leader(lambda: _refuse_to_start_again(folder, storage, guard))
         world.on_each(lambda: _fetch_data(plan))
         if world.device.type == "cpu":  # start-up frees large tensors that would otherwise stay in this rank's memory
             cleanup.callback(hardware.restore_malloc)
@@ -82,15 +82,15 @@ def run_session(
     return result
 
 
-def _refuse_to_start_again(folder: RunFolder, guard: Guard) -> None:
-    if folder.has_lost_its_checkpoints():
+def _refuse_to_start_again(folder: RunFolder, storage: RunStorage, guard: Guard) -> None:
+    if not folder.checkpoints.steps() and storage.has_saved(folder):
         guard.refuse(
             "lost-checkpoints",
             f"{folder.path} has saved checkpoints, and {folder.checkpoints.path} has none now, so the run would start "
             "again and cut its logs",
             "Mount their disk or put them back, or choose another training.output_dir",
         )
-        folder.forget_checkpoints()
+        storage.forget_saves(folder)
 
 
 def _fetch_data(plan: Plan) -> None:
