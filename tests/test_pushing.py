@@ -114,6 +114,13 @@ def test_a_branch_does_not_inherit_where_its_parent_publishes(undisturbed, tmp_p
     assert publishing(output_dir="branch", push_to_hub=True) == (True, None)
 
 
+def test_a_branch_with_its_parents_own_settings_does_not_replace_its_model(hub, data, tmp_path, cli):
+    pushed = {"push_to_hub": True, "hub_model_id": "model"}
+    pushing(hub, "train", *words(settings(data, tmp_path / "run", stop_at_step=1, **pushed))).succeed()
+    branch = settings(data, tmp_path / "branch", resume_from_checkpoint=checkpoint(tmp_path / "run", 1), **pushed)
+    assert "--allow replace-parent" in cli("plan", *words(branch))[2]
+
+
 def test_a_runs_config_runs_no_code_unless_it_is_trusted(data, tmp_path, cli):
     trace = tmp_path / "imported"
     (tmp_path / "net.py").write_text(f"from support.own_models import Simple\nopen({str(trace)!r}, 'w').close()\n")

@@ -117,6 +117,11 @@ def test_a_copy_of_the_preset_trains_as_the_preset_does_but_for_its_edits(data, 
     assert copied["training.global_batch_size"] > 4 and copied["model.max_position_embeddings"] == 512
 
 
+def test_the_record_of_a_run_from_scratch_does_not_set_the_rate_for_tuning_it(undisturbed, tmp_path, cli):
+    arguments = ["--config", undisturbed / "config.yaml", f"training.output_dir={tmp_path}"]
+    assert settings_of(cli, *arguments, f"model.pretrained={undisturbed}")["training.learning_rate"] == 6e-4
+
+
 def test_any_spelling_of_the_rope_base_wins_over_the_presets(planned):
     assert "model.rope_theta" not in planned("model.depth=4", "model.rope_parameters.rope_theta=77")
 

@@ -267,4 +267,4 @@ def test_masking_ids_that_nothing_separates_gets_a_warning(data, cli, tmp_path):
     folder = packed_ids(range(1, 300), tmp_path, data)
     settings = runs.settings(folder, tmp_path / "run", **{"data.mask_documents": True})
     status, _, errors = cli("plan", *runs.words(settings))
-    assert status == 0 and "warning: data.mask_documents has no effect" in errors
+    assert status == 2 and "data.mask_documents has no effect" in errors

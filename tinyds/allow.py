@@ -40,6 +40,7 @@ REFUSALS = (
     "diverged",
     "inexact-gguf",
     "publish-source",
+    "replace-parent",
     "no-conditional-writes",
 )
 

@@ -1,6 +1,6 @@
 """Finds what separates a corpus's documents, for `data.mask_documents`. Ids packed elsewhere may have no EOS."""
 
-from tinyds.data.packed import Corpus
+from tinyds.data.packed import Corpus, PackedFolder
 from tinyds.data.tokenizer import Tokenizer
 
 _SAMPLED_TOKENS = 1 << 20
@@ -23,17 +23,14 @@ def document_start_id(corpus: Corpus, tokenizer: Tokenizer) -> int | None:
     return bos_id if any(bos_id in ids[1:] and manifest.eos_id not in ids[:-1] for ids in samples) else None
 
 
-def masking_warnings(corpus: Corpus, start_id: int | None) -> list[str]:
-    """Warn of each folder in which nothing separates the documents."""
-    warnings = []
+def undivided_folders(corpus: Corpus, start_id: int | None) -> list[PackedFolder]:
+    """The folders in which nothing separates the documents."""
+    found = []
     for stream in corpus.train:
         manifest = stream.folder.manifest
         if stream.folder.is_chat or manifest.splits["train"].documents > 1:
             continue
         ids = stream.read(0, _SAMPLED_TOKENS)
         if manifest.eos_id not in ids[:-1] and (start_id is None or start_id not in ids[1:]):
-            warnings.append(
-                f"data.mask_documents has no effect on {stream.folder.path}: no EOS or BOS divides its tokens into "
-                "documents. Pack it with the documents apart, or turn that off."
-            )
-    return warnings
+            found.append(stream.folder)
+    return found

@@ -8,6 +8,7 @@ from tinyds.allow import Guard
 from tinyds.checkpoint.state import Ancestor, TrainerState
 from tinyds.config.batch import whole_steps
 from tinyds.config.resolve import Config
+from tinyds.config.schema import TrainingSettings
 from tinyds.data.position import DataPosition
 from tinyds.errors import UserError
 from tinyds.model.config import CONTEXT_FIELDS
@@ -88,6 +89,14 @@ def cooldown(steps: int, start: Start) -> dict[str, Any]:
         "warmup_steps": 0,
         "decay_steps": steps,
     }
+
+
+def check_repository(training: TrainingSettings, parent: TrainerState, guard: Guard) -> None:
+    """Refuse to push a branch over its parent's model, as a copy of the parent's settings would."""
+    theirs = parent.settings.get("training.hub_model_id") if parent.settings.get("training.push_to_hub") else None
+    if training.push_to_hub and theirs and training.hub_model_id == theirs:
+        problem = f"this branch would replace its parent's model in {theirs}"
+        guard.refuse("replace-parent", problem, "Give it another training.hub_model_id")
 
 
 def check_learning_rate(config: Config, schedule: Schedule, saved: TrainerState, guard: Guard) -> None:

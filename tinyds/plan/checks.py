@@ -3,7 +3,7 @@
 import shlex
 
 from tinyds.allow import Guard
-from tinyds.data.boundaries import masking_warnings
+from tinyds.data.boundaries import undivided_folders
 from tinyds.data.packed import Corpus, PackedFolder
 from tinyds.data.tokenizer import Tokenizer, open_tokenizer, same_tokenizer, tokenizer_folder
 from tinyds.data.tokenizer_files import tokenizer_files
@@ -102,12 +102,17 @@ def rounds_its_alibi_bias(model: ModelSpec) -> bool:
     return model.config.model_type == "bloom" or bool(getattr(model.config, "alibi", False))
 
 
-def data_warnings(data: DataPlan) -> list[str]:
-    warnings = list(data.corpus.warnings)
-    warnings += [warning for stream in data.held_out.values() for warning in stream.folder.warnings]
-    if data.mask_documents:
-        warnings += masking_warnings(data.corpus, data.mask_before)
-    return warnings
+def check_data_settings(data: DataPlan, guard: Guard) -> None:
+    for folder in (*data.corpus.folders, *(stream.folder for stream in data.held_out.values())):
+        for warning in folder.warnings:
+            guard.warn(warning)
+    undivided = undivided_folders(data.corpus, data.mask_before) if data.mask_documents else []
+    for folder in undivided:
+        problem = f"data.mask_documents has no effect on {folder.path}: no EOS or BOS divides its tokens into documents"
+        if len(undivided) == len(data.corpus.train):
+            guard.refuse("ignored-setting", problem, "Pack it with the documents apart, or turn that off")
+        else:  # such as one book among the sources
+            guard.warn(f"{problem}.")
 
 
 def check_shard_size(shard_size: int, ranks: int) -> None:

@@ -58,7 +58,9 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     context, vocabulary = usable_context(model, seq_len), model.config.vocab_size
     tasks = tuple(encode_task(task, tokenizer, context, vocabulary) for task in read_tasks(training.eval_tasks))
     start = _start(None if has_own_state else training.resume_from_checkpoint, saved, data, guard)
-    warnings += checks.data_warnings(data)
+    checks.check_data_settings(data, guard)
+    if saved and start.is_new_branch:
+        branch.check_repository(training, saved, guard)
 
     engine = _engine(config, machine.ranks)
     disabled = config.ds_config.disabled_precisions if config.ds_config else ()

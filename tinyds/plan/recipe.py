@@ -195,8 +195,18 @@ def with_tuning_rates(config: Config, width: int, saved: TrainerState | None) ->
     if saved:
         ruled = {key: saved.settings.get(key, value) for key, value in ruled.items()}
     given = config.settings.flat()
-    values = {key: value for key, value in ruled.items() if not config.stated(key) and value != given[key]}
+    values = {
+        key: value for key, value in ruled.items() if not _is_chosen_for_tuning(config, key) and value != given[key]
+    }
     return with_values(config, values, TUNING_ORIGIN)
+
+
+def _is_chosen_for_tuning(config: Config, key: str) -> bool:
+    """Whether the user stated a value, other than through the record of a run that trained from scratch."""
+    if not config.stated(key):
+        return False
+    source = config.sources[key]
+    return not source.is_record or bool(source.values.get("model.pretrained"))
 
 
 def _came_from_the_preset(saved: TrainerState, key: str) -> bool:
