@@ -103,7 +103,7 @@ class Simple(nn.Module):
         for layer in self.layers:
             if not (self.how == "skips" and self.training and torch.rand(()) < 0.3):
                 hidden = hidden + layer(hidden)
-        if self.how == "running mean" and self.training:
+        if self.how == "running mean" and self.training and torch.is_grad_enabled():
             self.mean.lerp_(hidden.detach().mean((0, 1)), 0.1)
         if self.how == "reentrant":
             hidden = checkpoint(self.layers[0], hidden, use_reentrant=True)

@@ -120,6 +120,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         zero=zero,
         tasks=tasks,
         origins=_origins(config, values),
+        stated=frozenset(filter(config.stated, config.sources)),
         given=MappingProxyType(config.given()),
         warnings=tuple(warnings),
         **parts,

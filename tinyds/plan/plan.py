@@ -146,6 +146,7 @@ class Plan:
     tasks: tuple[EncodedTask, ...]  # those of `evaluation`, read and tokenized
     upload: Upload
     origins: Mapping[str, str]  # where each `section.key` came from: a file, a preset, DERIVED and so on
+    stated: frozenset[str]  # the keys that the user wrote
     given: Mapping[str, Any]  # the settings that were set, as they were written. They are only for showing
     warnings: tuple[str, ...]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from tinyds.model.spec import ModelSpec
 from tinyds.optim.groups import Hyperparameters
 from tinyds.optim.scaler import LossScale
 from tinyds.optim.schedule import Schedule
-from tinyds.plan import branch, context, recipe
+from tinyds.plan import branch, recipe
 from tinyds.plan.model import changed_source_files
 from tinyds.plan.plan import DERIVED, Plan
 from tinyds.report import console
@@ -41,7 +42,6 @@ _PER_COMMAND = (
     "training.allow",
 )
 _LAYOUT = ("training.fsdp_shard_size", "training.fsdp_reshard_after_forward", "training.zero_reduce_every_micro_batch")
-_RULES = (context.ORIGIN, recipe.ORIGIN)
 _DIFFERENCES_SHOWN = 6
 
 Tensors = Iterable[tuple[str, str | None, torch.Tensor]]
@@ -122,18 +122,26 @@ def accepted_changes(plan: Plan, state: TrainerState) -> list[str]:
 
 
 def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: RunFolder, guard: Guard) -> None:
-    """With no step left to take, refuse changes under which the run would have learnt something else."""
+    """With no step left to take, refuse changes under which the run would have had other results."""
     before, now = dict(state.settings if state else folder.settings()), plan.as_settings()
     if state:  # the first release recorded some lengths as fractions
         before |= {f"training.{name}": value for name, value in vars(branch.schedule_of(state)).items()}
     keys = {f"training.{field.name}" for part in (Schedule, Hyperparameters) for field in dataclasses.fields(part)}
-    keys |= {"data.mask_documents", "model.init_overrides", *_FIXED, *_FIXED_BUT_FOR_A_BRANCH}
+    keys |= {
+        "data.mask_documents",
+        "data.eval_path",
+        "training.eval_tasks",
+        "model.init_overrides",
+        *_FIXED,
+        *_FIXED_BUT_FOR_A_BRANCH,
+    }
     if plan.origins["training.precision"] != DERIVED:
         keys.add("training.precision")
-    if state is None:  # or `refusal` has compared these
-        keys |= {key for key in now if key.startswith("model.") and plan.origins[key] not in _RULES} | {"data.path"}
+    if state is None:  # so `refusal` has not compared the model, and no default was kept as it began
+        keys |= {key for key in now if key.startswith("model.")} | {"data.path"}
+        keys = {key for key in keys if key in plan.stated}
     differences = changes({key: value for key, value in before.items() if key in keys}, now)
-    if state and computes_something_else(plan.model, state):
+    if computes_something_else(plan.model, state) if state else _source_differs(plan.model, folder.final):
         differences.append(f"the code of {plan.model.name} has changed")
     if differences:
         guard.refuse(
@@ -141,6 +149,13 @@ def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: Run
             f"{folder.path} has no step left to take, so these changes would have no effect: {'; '.join(differences)}",
             "Put them back, or choose another training.output_dir",
         )
+
+
+def _source_differs(model: ModelSpec, final: Path) -> bool:
+    files = model.own.code.files if model.own else {}
+    return any(
+        not (final / name).is_file() or (final / name).read_bytes() != content for name, content in files.items()
+    )
 
 
 def computes_something_else(model: ModelSpec, state: TrainerState) -> bool:

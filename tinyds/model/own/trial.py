@@ -143,7 +143,7 @@ def updated_buffers(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> t
     """
 
     def logits_after_a_pass_over(ids_BT: torch.Tensor) -> torch.Tensor:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
             run(model.train(), ids_BT)
         return _with_fixed_noise(model, tokens_BT).logits
 
