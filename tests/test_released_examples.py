@@ -46,6 +46,12 @@ def test_a_sweep_keeps_its_result_and_finishes_its_paused_trial(examples):
     assert "2 trials, of which 1 done" in resume("sweep").output
 
 
+def test_a_sweep_takes_no_new_trial_that_todays_defaults_would_make_another_model(examples, cli):
+    command = EXAMPLES["sweep"]["command"].replace("0.01,0.02", "0.01,0.02,0.03")
+    status, _, errors = cli(*shlex.split(command))
+    assert status == 2 and "max_position_embeddings was 1024, and is now 16" in errors
+
+
 def test_a_tracker_gets_only_the_steps_that_it_lacks(examples):
     before = json.loads(Path("tracked/trackers/wandb.json").read_text())
     resume("tracked")

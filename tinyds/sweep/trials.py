@@ -28,6 +28,10 @@ from tinyds.train import resume
 _OUTPUT_DIR = "training.output_dir"
 _RESOLVED_KEYS = ("training.global_batch_size", "data.seq_len")
 _PARTS_THAT_TRAIN = ("schedule", "optimizer")
+_LEARNING_KEYS = [
+    f"training.{field.name}" for name in _PARTS_THAT_TRAIN for field in dataclasses.fields(SETTINGS_PARTS[name])
+]
+
 # These change how a run is carried out or watched, and not what it learns.
 INCIDENTAL_KEYS = {
     "training.per_device_train_batch_size",
@@ -134,10 +138,11 @@ def plan_trials(
             trials.append(Trial.of(point, run, arguments, _checked_plan(arguments, run, machine)))
         except UserError as error:
             raise UserError(f"trial {label_of(point)}: {error}") from error
+    is_resumed = {trial.run.name for trial in trials} <= {each.name for each in earlier.trials}
     # Unless every earlier trial is in the grid, where it was checked, and nothing is left to start.
     if {trial.run.name for trial in trials} != {each.name for each in kept}:
         for each in kept:
-            _check_resolved_alike(shared, each, record, folder, machine)
+            _check_resolved_alike(shared, each, record, folder, machine, is_resumed)
     return trials, record
 
 
@@ -181,7 +186,12 @@ def _whole_point(trial: TrialRecord, record: SweepRecord) -> Point:
 
 
 def _check_resolved_alike(
-    shared: TrainArguments, trial: TrialRecord, record: SweepRecord, folder: SweepFolder, machine: Machine
+    shared: TrainArguments,
+    trial: TrialRecord,
+    record: SweepRecord,
+    folder: SweepFolder,
+    machine: Machine,
+    is_resumed: bool,
 ) -> None:
     """Refuse a trial whose point would now give another run, as when the ranks or the data's content have changed."""
     run = folder.path / trial.name
@@ -194,9 +204,13 @@ def _check_resolved_alike(
         differences.append("the data has other content")
     if saved and resume.computes_something_else(plan.model, saved):
         differences.append(f"the code of {plan.model.name} has changed")
-    if differences:
-        problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences)}"
-        Guard(plan.allow, console.warn).refuse("incomparable-trials", problem, "Put that back, or choose another --out")
+    # A new release's defaults may change these, which must not stop a sweep that is only being resumed.
+    by_defaults = changes({key: before[key] for key in _LEARNING_KEYS if key in before}, plan.as_settings())
+    by_defaults += [f"model.{change}" for change in saved.model_changes(plan.model.identity())] if saved else []
+    if differences or by_defaults:
+        problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences + by_defaults)}"
+        guard = Guard(plan.allow, console.warn, has_begun=is_resumed and not differences)
+        guard.refuse("incomparable-trials", problem, "Put that back, or choose another --out")
 
 
 def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Plan:
