@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from tinyds import UserError
 from tinyds.prep import overlap, shards, splits, writing
+from tinyds.prep.split_names import splits_of
 
 EOS = 256
 TEXTS = [f"This is document {index}." for index in range(100)]
@@ -134,3 +136,17 @@ def test_a_tokenizer_is_trained_on_the_training_split_alone(pack, write, random_
     kept = pack(write("a.jsonl", documents), validation=0.3).texts()
     alone = pack(write("kept.jsonl", kept), tokenizer="bpe:500")
     assert packed.files()["tokenizer/tokenizer.json"] == alone.files()["tokenizer/tokenizer.json"]
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        {"training_data/train.jsonl": "train", "training_data/val.jsonl": "validation"},
+        {"train-set/train.jsonl": "train", "train-set/validation.jsonl": "validation", "more/a.jsonl": None},
+        {"wiki.train.raw": "train", "wiki.valid.raw": "validation", "extra.raw": None},
+        {"trainData.jsonl": "train", "valData.jsonl": "validation", "testData.jsonl": "test"},
+        {"test_utils/train.jsonl": "train", "en/train.jsonl": "train", "en/test.jsonl": "test"},
+    ],
+)
+def test_a_files_own_name_decides_its_split_before_its_folder_does(expected):
+    assert splits_of(list(map(Path, expected))) == list(expected.values())

@@ -19,11 +19,13 @@ _WORDS_IN_NAMES = {
 # What numbers a split's files, as in test-00000-of-00002-8c7c51afc6d45980, and what says nothing of the corpus.
 _FILLER = re.compile(r"[0-9a-f]{16,}|(?<![a-z])(of|part|shard|chunk|split|set|data)(?![a-z])")
 _MANUALS = (".md", ".rst")
+_PLAIN_TEXT = ("", ".raw", ".tokens")  # the last two are WikiText's
 
 
 def split_named_in(path: Path, words: dict[str, str] = SPLIT_WORDS) -> str | None:
-    """Return the split that the first such word anywhere in `path` names."""
-    return next((words[word] for word in re.findall(r"[a-z]+", str(path).lower()) if word in words), None)
+    """Return the split that a word in the file's name gives, or else one in the nearest folder that has any."""
+    found = (word for part in reversed(path.parts) for word in re.findall(r"[a-z]+", _in_lower_case(part)))
+    return next((words[word] for word in found if word in words), None)
 
 
 def splits_of_a_dataset(names: list[Path]) -> list[str] | None:
@@ -50,15 +52,16 @@ def splits_of(names: list[Path]) -> list[str | None]:
 
 
 def _plainly_named(path: Path, corpora: set[tuple[str, ...]], has_train: bool) -> str | None:
-    is_code = kind_of(path) is None and bool(path.suffix)
+    is_code = kind_of(path) is None and path.suffix not in _PLAIN_TEXT
     is_manual = path.suffix.lower() in _MANUALS
     if is_code:  # where test_loader.py and dev/ are part of the corpus
         return None
-    for folder in path.parts[:-1]:
-        split, rest = _named_by(folder)
-        if split and not rest and (has_train or not is_manual):
-            return split
     split, rest = _named_by(path.name)
+    if split is None or rest:  # a name that is only a split's says more than its folder does
+        for folder in reversed(path.parts[:-1]):
+            folders_split, other_words = _named_by(folder)
+            if folders_split and not other_words and (has_train or not is_manual):
+                return folders_split
     if split is None or (is_manual and not has_train):
         return None
     is_table = kind_of(path) not in (None, "text")  # which is named for a dataset, and not for one document
@@ -81,4 +84,9 @@ def _words(name: str) -> list[str]:
     path = Path(name)
     while kind_of(path):
         path = path.with_suffix("")
-    return re.findall(r"[^\W\d_]+", _FILLER.sub(" ", path.name.lower()))
+    return re.findall(r"[^\W\d_]+", _FILLER.sub(" ", _in_lower_case(path.name)))
+
+
+def _in_lower_case(name: str) -> str:
+    """Lower the case, and keep the words of a name such as valData apart."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
