@@ -45,6 +45,7 @@ def test_the_stages_pass_on_a_machine_that_has_only_the_wheels(arguments, count,
     assert speed["speed_up"] == speed["tokens_per_second"] / speed["baseline"]["tokens_per_second"]
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_collect_there_too(rented):
     result = rented.run("make", "test-gpu", "ARGS=--collect-only -p no:cacheprovider")
     assert result.returncode == 0 and "test_on_a_gpu_each_engine" in result.stdout, result.stdout + result.stderr

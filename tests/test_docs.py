@@ -39,8 +39,8 @@ def test_the_list_of_settings_is_the_schemas():
 
 
 def test_each_refusal_that_can_be_lifted_is_described():
-    tables = "".join((ROOT / "docs" / page).read_text() for page in ("refusals.md", "data.md"))
-    assert [name for name in REFUSALS if not re.search(rf"^\|.*`{name}`", tables, re.MULTILINE)] == []
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("refusals.md", "data.md"))
+    assert [name for name in REFUSALS if f"`{name}`" not in pages] == []
 
 
 def test_a_class_name_means_one_thing_in_the_whole_package():

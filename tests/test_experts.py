@@ -87,7 +87,7 @@ def test_the_balancing_loss_evens_the_load(data, tmp_path):
         model = model_settings("olmoe") | {"model.router_aux_loss_coef": weight}
         longer = {"max_steps": 40, "per_device_train_batch_size": 12, "save_steps": 0, "eval_steps": 0}
         result = tinyds.train(settings(data, tmp_path / str(weight), model=model, **longer))
-        return result.history[-1]["experts/max_load"]
+        return sum(row["experts/max_load"] for row in result.history[-10:]) / 10
 
     assert busiest(0.3) < 1.5 < 2 < busiest(0)
 

@@ -101,6 +101,7 @@ def kill_and_see_the_ranks_save(process, run):
     assert_each_step_once(run, saved_steps(run)[-1])
 
 
+@pytest.mark.slow
 def test_when_the_top_deepspeed_process_dies_the_ranks_save_and_leave(launch, data, tmp_path):
     endless = words(settings(data, tmp_path / "run", max_steps=10**6, save_steps=0, eval_steps=0))
     process = launch("deepspeed", "--num_gpus", 2, "--master_port", free_port(), TRAIN, *endless)

@@ -32,7 +32,7 @@ def second_step(data, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "z2_offload", *slow("single", "ddp", "z1", "z2", "z3", "z3_offload")])
+@pytest.mark.parametrize("engine", ["fsdp", *slow("single", "ddp", "z1", "z2", "z3", "z2_offload", "z3_offload")])
 def test_each_engine_keeps_its_tensors_on_the_right_device_through_a_resume(engine, data, undisturbed, tmp_path):
     for pause in (4, None):
         job = start(data, tmp_path, engine, faults=[H100], torch_compile=False, stop_at_step=pause, save_steps=0)

@@ -109,10 +109,10 @@ def test_data_is_known_by_its_content(data, other_data, finished, tmp_path):
 
 def test_a_new_rate_and_a_longer_run_are_honoured_and_reported(data, finished):
     (finished / "final/notes.txt").write_text("mine")
-    job = start(data, finished, "fsdp", max_steps=10, learning_rate=0.5, lr_scheduler_type="constant").succeed()
+    job = start(data, finished, "fsdp", max_steps=10, learning_rate=0.02, lr_scheduler_type="constant").succeed()
     assert "training.max_steps was 8, and is now 10" in job.output
-    assert "training.learning_rate was 0.01, and is now 0.5" in job.output
-    assert curve(finished, "train/learning_rate")[8:] == [0.5, 0.5]
+    assert "training.learning_rate was 0.01, and is now 0.02" in job.output
+    assert curve(finished, "train/learning_rate")[8:] == [0.02, 0.02]
     final = AutoModelForCausalLM.from_pretrained(finished / "final")
     assert reference.split_loss(final, reference.tokens_of(data, "validation"), 32) == approx(
         curve(finished, "eval/loss")[-1]

@@ -40,7 +40,8 @@ def processes_of(job):
 def stalled(job, processes, rank, cause):
     """See the job end whole, with one error that names `rank`. Returns its output."""
     ranks, watchdogs = processes
-    assert set(job.wait().statuses) <= {1, -signal.SIGKILL}, job.output
+    # faulthandler reads the stacks of running threads with no lock, which can crash a rank as it is being ended.
+    assert set(job.wait().statuses) <= {1, -signal.SIGKILL, -signal.SIGSEGV}, job.output
     wait_until(lambda: all(map(has_ended, watchdogs)), "the watchdogs to end")
     errors = [line for line in job.output.splitlines() if line.startswith("error: ")]
     assert len(errors) == 1 and "Traceback" not in job.output, job.output
