@@ -28,7 +28,7 @@ def test_a_refused_command_gives_no_right_to_overwrite_a_folders_files(data, und
 
 def test_a_resume_keeps_the_settings_files_that_the_user_wrote(data, tmp_path):
     tinyds.train(settings(data, tmp_path, stop_at_step=1))
-    edited = (tmp_path / "config.yaml").read_text() + "# my notes\n"
+    edited = "\ufeff" + (tmp_path / "config.yaml").read_text() + "# my notes\n"
     (tmp_path / "config.yaml").write_text(edited)
     (tmp_path / "ds_config.json").write_text("{}")
     for step in (2, 3):

@@ -51,6 +51,8 @@ class SettingsFiles:
 
     def _unmarked_record(self) -> dict[str, object] | None:
         """The settings in a config.yaml from before there were checksums."""
+        if not _content(self._config).startswith(b"model:\n"):  # or an editor has saved it since
+            return None
         try:
             layer = layer_of(read_mapping(self._config), str(self._config))
         except UserError:
