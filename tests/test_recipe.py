@@ -8,7 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import tinyds
 from tinyds.config.layer import parse_overrides
-from tinyds.config.resolve import PRESETS
+from tinyds.config.resolve import PRESETS, load_config
 from tinyds.plan import recipe
 
 
@@ -115,6 +115,12 @@ def test_a_copy_of_the_preset_trains_as_the_preset_does_but_for_its_edits(data, 
     copied = settings_of(cli, "--config", tmp_path / "mine.yaml", *common)
     assert copied == settings_of(cli, "--config", "fast", "model.depth=4", *common)
     assert copied["training.global_batch_size"] > 4 and copied["model.max_position_embeddings"] == 512
+
+
+def test_a_copy_of_a_preset_with_another_architecture_keeps_the_fields_that_it_lists(tmp_path):
+    (tmp_path / "mine.yaml").write_text((PRESETS / "llama-15m.yaml").read_text().replace("type: llama", "type: qwen3"))
+    ours, theirs = (load_config([name]).settings.model for name in (tmp_path / "mine.yaml", "llama-15m"))
+    assert ours.model_type == "qwen3" and ours.model_extra == theirs.model_extra
 
 
 def test_the_record_of_a_run_from_scratch_does_not_set_the_rate_for_tuning_it(undisturbed, tmp_path, cli):

@@ -18,7 +18,7 @@ from tinyds.config.ds_config.translate import layers_of, minimum_ratios
 from tinyds.config.layer import TEXT_KEYS, Layer, layer_of, shown
 from tinyds.config.reading import read_mapping
 from tinyds.config.schema import ACTIVATION_FIELDS, Settings
-from tinyds.config.values import storage_url
+from tinyds.config.values import storage_url, unquoted
 from tinyds.errors import UserError, did_you_mean
 from tinyds.files import bundled
 from tinyds.storage.urls import StorageUrl, with_urls
@@ -179,9 +179,21 @@ def _split_off_preset(name: str, copy: Layer) -> Layer:
     if name not in preset_names():
         raise UserError(f"{copy.origin}: preset must be one of {', '.join(preset_names())}, not {name}.")
     (preset,), _ = _read_configs([PRESETS / f"{name}.yaml"])
-    preset.values = {key: value for key, value in preset.values.items() if copy.values.get(key, ...) == value}
+    preset.values = {key: value for key, value in preset.values.items() if _is_same(copy.values.get(key, ...), value)}
+    if any(
+        key in copy.values.keys() - preset.values for key in ("model.model_type", "model.config", "model.pretrained")
+    ):
+        # Those would displace the preset's model fields, which the copy still lists.
+        preset.values = {key: value for key, value in preset.values.items() if not key.startswith("model.")}
     copy.values = {key: value for key, value in copy.values.items() if key not in preset.values}
     return preset
+
+
+def _is_same(typed: Any, value: Any) -> bool:
+    """Whether two values are equal, though the first may have its numbers in quotes."""
+    if isinstance(typed, Mapping):
+        return {name: unquoted(each) for name, each in typed.items()} == value
+    return bool(unquoted(typed) == value)
 
 
 def _serve_any_ranks(record: Layer) -> None:
