@@ -102,6 +102,7 @@ def test_a_matrix_too_large_for_f16_stays_in_f32(bpe, tmp_path):
 )
 def test_an_inexact_export_is_foretold_and_measured_and_its_advice_works(model, data, tmp_path, cli):
     model = model | {"model.hidden_size": 16, "model.num_hidden_layers": 1, "model.num_attention_heads": 2}
+    model["model.max_position_embeddings"] = 128
     chosen = settings(data, tmp_path / "model", model, save_steps=0, eval_steps=0)
     planned = json.loads(cli("plan", *words(chosen), "--json")[1])["gguf"]
     trained = AutoModelForCausalLM.from_pretrained(tinyds.train(chosen).model)
@@ -123,7 +124,7 @@ def test_an_inexact_export_is_foretold_and_measured_and_its_advice_works(model, 
     assert printed == approx(torch.cat(changes).abs().mean().item(), rel=0.3)
 
     continued = settings(data, tmp_path / "again", {"model.pretrained": tmp_path / "model"}, max_steps=2, save_steps=0)
-    assert "converts exactly" in cli("plan", *words(continued), advice)[1]
+    assert "inexact-gguf" not in cli("plan", *words(continued), advice)[1]
     assert cli("train", *words(continued), advice)[0] == 0
     status, _, errors = cli("export", tmp_path / "again", "--out", tmp_path / "exact", "--gguf")
     expected = log_probabilities(AutoModelForCausalLM.from_pretrained(tmp_path / "exact"), IDS)

@@ -133,7 +133,7 @@ def test_trials_save_and_end_whatever_ends_the_sweep(victim, data, tmp_path):
 @pytest.mark.slow
 def test_a_killed_trial_is_a_row_and_the_next_one_runs(data, tmp_path):
     job, _, processes = long_sweep(data, tmp_path, "--ranks", 2, "--ds_config", "z2")
-    processes[-1].kill()
+    processes[0].children()[-1].kill()  # a rank, and not its watchdog
     wait_until((tmp_path / "seed=1" / "metrics.jsonl").exists, "the next trial")
     job.processes[0].terminate()
     assert job.wait().statuses == [1]
