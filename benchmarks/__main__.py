@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from tinyds.report.console import say
+    from tinyds.core.console import say
 
     for name in arguments[:1] or (("step", "own", "masking") if torch.cuda.is_available() else BENCHMARKS):
         benchmark = importlib.import_module(f"benchmarks.{name}")

@@ -14,11 +14,11 @@ import transformers
 
 from benchmarks.contest import DEVICE, Clock, Contestant, say_speed_up, take_turns, workspace
 from benchmarks.trainers import LEARNING_RATE, PRECISION, SEED, STEPS_PER_TURN, settings, with_tinyds
-from tinyds.data import marks
+from tinyds.core.console import say, show_table
 from tinyds.data.order import SampleOrder
 from tinyds.data.packed import PackedFolder
-from tinyds.hardware import DTYPES
-from tinyds.report.console import say, show_table
+from tinyds.runtime.hardware import DTYPES
+from tinyds.tokenization.chat import marks
 
 BLOCK_SIZE, BATCH, WARMUP = 1024, 2, 2
 LLAMA = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 4}

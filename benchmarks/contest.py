@@ -16,8 +16,8 @@ import torch
 
 import tinyds
 from benchmarks.loopback import environments_of_ranks
-from tinyds.hardware import peak_memory_bytes
-from tinyds.report.console import console, say
+from tinyds.core.console import console, say
+from tinyds.runtime.hardware import peak_memory_bytes
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

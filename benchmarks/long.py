@@ -9,10 +9,10 @@ import psutil
 
 import tinyds
 from benchmarks.contest import DEVICE, Clock, Contestant, workspace
-from tinyds import hardware
-from tinyds.engine.base import Engine
-from tinyds.report.console import say, show_table
-from tinyds.train.loop import Loop
+from tinyds.core.console import say, show_table
+from tinyds.engines.base import Engine
+from tinyds.runtime import hardware
+from tinyds.trainer.loop import Loop
 
 RANKS = 2
 ENGINES = ("ddp", "fsdp", "z2")

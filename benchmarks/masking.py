@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from benchmarks.contest import ON_GPU, Contestant, median_seconds, speed_ups, spread, take_turns, workspace
 from benchmarks.trainers import PRECISION, STEPS_PER_TURN, with_tinyds
+from tinyds.core.console import say, show_table
 from tinyds.data.packed import PackedFolder
-from tinyds.report.console import say, show_table
 
 SEQ_LEN, WINDOW = 2048, 256
 BATCH = 16 if ON_GPU else 2

@@ -8,9 +8,9 @@ from unittest import mock
 
 import tinyds
 from benchmarks.contest import DEVICE, Clock, Contestant, workspace
-from tinyds.hardware import peak_memory_bytes
-from tinyds.report.console import say, show_table
-from tinyds.train.loop import Loop
+from tinyds.core.console import say, show_table
+from tinyds.runtime.hardware import peak_memory_bytes
+from tinyds.trainer.loop import Loop
 
 MODELS = {
     "300m": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 23, "num_attention_heads": 16},

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from benchmarks.contest import DEVICE, Clock, Contestant, median_seconds, say_speed_up, take_turns, workspace
 from benchmarks.trainers import LEARNING_RATE, PRECISION, SEED, SEQ_LEN, STEPS_PER_TURN, batches, settings, with_tinyds
 from examples.encoder_lm import EncoderLM
-from tinyds.hardware import DTYPES
-from tinyds.report.console import show_table
+from tinyds.core.console import show_table
+from tinyds.runtime.hardware import DTYPES
 
 VOCABULARY, BATCH = 50_257, 2
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tinyds.data.order import SampleOrder
 from tinyds.data.packed import PackedFolder
-from tinyds.hardware import DTYPES
+from tinyds.runtime.hardware import DTYPES
 
 # Traced whole, transformers gives SDPA a dense mask, which rules out flash attention. So it is also compiled in parts.
 EAGER, COMPILED_WHOLE, COMPILED_IN_PARTS = MODES = ("eager", "compiled whole", "compiled in parts")

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tinyds.report.console import say, show_table
+from tinyds.core.console import say, show_table
 
 TOKENIZER = "openai-community/gpt2"
 BLOCK_SIZE = 1024

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from benchmarks.contest import Contestant, Turn, median_seconds, speed_ups, spread, take_turns, workspace
 from benchmarks.step import SHAPES
 from benchmarks.trainers import SEQ_LEN, STEPS_PER_TURN, settings, with_tinyds, with_trainer
-from tinyds.report.console import say, show_table
+from tinyds.core.console import say, show_table
 
 
 def main(arguments: Sequence[str]) -> None:

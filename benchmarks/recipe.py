@@ -8,7 +8,7 @@ from typing import Any
 
 import tinyds
 from benchmarks.contest import quiet, spread, workspace
-from tinyds.report.console import say
+from tinyds.core.console import say
 
 BASELINE_TOKENS = 800_000
 BASELINE = {

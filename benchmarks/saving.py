@@ -14,8 +14,8 @@ import tinyds
 from benchmarks.contest import Clock, Contestant, spread, take_turns, workspace
 from benchmarks.step import SHAPES
 from benchmarks.trainers import settings
-from tinyds.report.console import show_facts
-from tinyds.train.loop import Loop
+from tinyds.core.console import show_facts
+from tinyds.trainer.loop import Loop
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -47,14 +47,14 @@ def tinyds_saves(clock: Clock, scratch: Path) -> None:
         loop.checkpoints.wait()
         clock.end_turn(pause)
 
-    with mock.patch.object(Loop, "save", timed_save), mock.patch("tinyds.report.console.warn"):
+    with mock.patch.object(Loop, "save", timed_save), mock.patch("tinyds.core.console.warn"):
         tinyds.train(
             settings(scratch, 2, ranks=2, save_steps=1, save_total_limit=1) | {"data.seq_len": 8}, ds_config="z2"
         )
 
 
 def deepspeed_saves(clock: Clock, scratch: Path) -> None:
-    from tinyds.engine.zero.internals import deepspeed  # which spares it compiling an op
+    from tinyds.engines.zero.internals import deepspeed
 
     model = transformers.GPT2LMHeadModel.from_pretrained(scratch / "model").train()
     config = {"train_batch_size": 2, "zero_optimization": {"stage": 2, "reduce_bucket_size": 25_000_000}}

@@ -12,10 +12,10 @@ import torch
 from benchmarks.contest import Clock, Contestant, Turn, median_seconds, speed_ups, spread, take_turns, workspace
 from benchmarks.trainers import PRECISION, STEPS_PER_TURN, with_tinyds
 from tinyds.config.resolve import load_config
-from tinyds.hardware import Machine
-from tinyds.plan.make import make_plan
-from tinyds.report.console import say, show_table
-from tinyds.report.libraries import quiet_libraries
+from tinyds.core.console import say, show_table
+from tinyds.core.libraries import quiet_libraries
+from tinyds.planning.make import make_plan
+from tinyds.runtime.hardware import Machine
 
 RANKS, SEQ_LEN, MICRO_BATCHES = 2, 256, 8
 LLAMA = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 8192}  # 7.4M parameters

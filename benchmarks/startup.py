@@ -9,12 +9,12 @@ import numpy as np
 
 import tinyds
 from benchmarks.contest import Clock, Contestant, workspace
+from tinyds.core.console import show_table
+from tinyds.core.files import sha256_of
 from tinyds.data.manifest import MANIFEST, TOKENIZER, Shard, Split, fingerprint_of, read_manifest
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
-from tinyds.files import sha256_of
-from tinyds.prep.folder import SHARDS_HASHED_WHOLE
-from tinyds.prep.shards import SHARD_TOKENS
-from tinyds.report.console import show_table
+from tinyds.preprocess.folder import SHARDS_HASHED_WHOLE
+from tinyds.preprocess.shards import SHARD_TOKENS
 
 SEQ_LEN = 32
 

@@ -21,9 +21,9 @@ from benchmarks.contest import (
 )
 from benchmarks.plain_loop import MODES
 from benchmarks.trainers import PRECISION, SEQ_LEN, STEPS_PER_TURN, Shape, settings, with_a_plain_loop, with_tinyds
-from tinyds.hardware import DTYPES, device_name, fast_matrix_products, peak_flops
-from tinyds.model.skeleton import ModelSize
-from tinyds.report.console import say, show_table
+from tinyds.core.console import say, show_table
+from tinyds.models.skeleton import ModelSize
+from tinyds.runtime.hardware import DTYPES, device_name, fast_matrix_products, peak_flops
 
 SHAPES = [Shape(128, 4, 4, 50257, 2), Shape(256, 4, 4, 8192, 4), Shape(768, 12, 12, 50257, 1)]
 _PRODUCT_SIZE = 8192 if ON_GPU else 4096

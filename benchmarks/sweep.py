@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.contest import spread, workspace
-from tinyds.report.console import say
+from tinyds.core.console import say
 
 LEARNING_RATES = ("1e-3", "2e-3", "5e-3", "1e-2")
 TINYDS = shlex.join([sys.executable, "-m", "tinyds"])

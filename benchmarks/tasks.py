@@ -14,8 +14,8 @@ from typing import Any
 
 import tinyds
 from benchmarks.contest import DEVICE, Clock, Contestant, Turn, median_seconds, speed_ups, spread, take_turns
+from tinyds.core.console import say, show_table
 from tinyds.data.tasks import TaskForm, read_tasks
-from tinyds.report.console import say, show_table
 
 # How lm-eval reads each form of task file.
 LM_EVAL_FORMS = {

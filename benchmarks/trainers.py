@@ -15,10 +15,10 @@ import transformers
 import tinyds
 from benchmarks import plain_loop
 from benchmarks.contest import DEVICE, ON_GPU, Clock
-from tinyds.files import bundled
-from tinyds.hardware import choose_precision, native_precision
-from tinyds.launcher import Launch
-from tinyds.train.meter import Meter
+from tinyds.core.files import bundled
+from tinyds.runtime.hardware import choose_precision, native_precision
+from tinyds.runtime.launcher import Launch
+from tinyds.trainer.meter import Meter
 
 SEQ_LEN, LEARNING_RATE, SEED = 1024, 6e-4, 0
 STEPS_PER_TURN = 10 if ON_GPU else 1
@@ -72,7 +72,7 @@ def with_tinyds(clock: Clock, chosen: dict[str, Any], ds_config: str | None = No
         if meter.step % STEPS_PER_TURN == 0:
             clock.end_turn(result.reading.loss)
 
-    with mock.patch.object(Meter, "record", record_and_pause), mock.patch("tinyds.report.console.warn"):
+    with mock.patch.object(Meter, "record", record_and_pause), mock.patch("tinyds.core.console.warn"):
         tinyds.train(chosen | {"training.output_dir": str(run)}, ds_config=ds_config)
 
 

@@ -15,8 +15,9 @@ from unittest import mock
 import tinyds
 from benchmarks.contest import Clock, Contestant, spread, take_turns, workspace
 from benchmarks.trainers import Shape, settings
-from tinyds.report.console import say, show_table, size
-from tinyds.train.loop import Loop
+from tinyds.core.console import say, show_table
+from tinyds.core.formatting import size
+from tinyds.trainer.loop import Loop
 
 _MOMENTS = ("with nothing to upload", "while the checkpoint before is uploading")
 
@@ -55,7 +56,7 @@ def saves(clock: Clock, scratch: Path, output_dir: str) -> None:
             pauses.clear()
 
     chosen = settings(scratch, 2, ranks=2, save_steps=1, save_total_limit=1, output_dir=output_dir)
-    with mock.patch.object(Loop, "save", timed_save), mock.patch("tinyds.report.console.warn"):
+    with mock.patch.object(Loop, "save", timed_save), mock.patch("tinyds.core.console.warn"):
         tinyds.train(chosen | {"data.seq_len": 8}, ds_config="z2")
 
 

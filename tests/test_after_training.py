@@ -15,7 +15,7 @@ from support.runs import checkpoint, curve, flip_a_byte, settings, stories, writ
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinyds
-from tinyds.use.generate import _TextStreamer
+from tinyds.inference.generate import _TextStreamer
 
 
 def test_eval_equals_an_independent_calculation_on_one_rank_or_several(stock_model, data, cli):

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, pipeline
 import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.data.order import SampleOrder
-from tinyds.plan import recipe
+from tinyds.planning import recipe
 
 BLOCK = 128
 ANSWERS = {"the cat": "found a red ball.", "a dog": "lost two boats.", "my aunt": "painted the moon."}

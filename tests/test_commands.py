@@ -1,6 +1,7 @@
 """Mistakes, help, plan, inspect, the Python API and what TensorBoard is given."""
 
 import json
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import tinyds
 from tinyds.config.schema import described
-from tinyds.report.tensorboard import TensorBoardLog
+from tinyds.tracking.tensorboard import TensorBoardLog
 
 
 @pytest.mark.parametrize(
@@ -153,12 +154,9 @@ def test_the_api_can_train_twice_in_one_process_on_any_engine(data, undisturbed,
     ]
 
 
-def test_importing_a_subpackage_does_not_replace_the_function_of_its_name():
-    script = (
-        "import tinyds, tinyds.prep.job, tinyds.train.profiling, tinyds.evaluate.loss;"
-        "assert all(map(callable, (tinyds.prep, tinyds.train, tinyds.evaluate)))"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_no_module_has_the_name_of_a_public_function():
+    """Importing such a module would put it in the function's place."""
+    assert not {module.name for module in pkgutil.iter_modules(tinyds.__path__)} & set(tinyds.__all__)
 
 
 def test_the_apis_errors_name_arguments_and_the_commands_name_flags(cli):

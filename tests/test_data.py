@@ -14,11 +14,11 @@ from support.runs import flip_a_byte
 
 from tinyds import UserError
 from tinyds.config.batch import Batch
+from tinyds.core.files import sha256_of
 from tinyds.data.loader import IGNORED, Batcher, Loader
 from tinyds.data.manifest import Manifest, Shard, Split
 from tinyds.data.order import SampleOrder
 from tinyds.data.packed import Corpus, PackedFolder
-from tinyds.files import sha256_of
 
 CPU = torch.device("cpu")
 

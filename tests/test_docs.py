@@ -15,10 +15,10 @@ from support.chats import conversations, write_chats
 from support.jobs import ROOT, TIMEOUT, Job, free_port
 from support.runs import stories
 
-from tinyds.allow import REFUSALS
-from tinyds.config.layer import shown
 from tinyds.config.resolve import load_config
 from tinyds.config.schema import described
+from tinyds.core.allow import REFUSALS
+from tinyds.core.formatting import shown
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 REDUCED = "training.max_steps=2 data.seq_len=32 training.sample_tokens=2 training.precision=fp32"

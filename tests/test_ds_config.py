@@ -14,9 +14,9 @@ from support.runs import TINY_MODEL, curve, settings, start
 import tinyds
 from tinyds import UserError
 from tinyds.config.resolve import load_config
-from tinyds.hardware import Machine
 from tinyds.optim.schedule import Schedule
-from tinyds.plan.make import make_plan
+from tinyds.planning.make import make_plan
+from tinyds.runtime.hardware import Machine
 
 ADAMW = {"type": "AdamW", "params": {"lr": 0.01}}
 AUTO_BATCH = dict.fromkeys(

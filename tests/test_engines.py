@@ -14,7 +14,7 @@ from support.runs import ENGINES, checkpoint, curve, rows, settings, start, word
 from transformers import AutoModelForCausalLM
 
 import tinyds
-from tinyds.engine.zero.accumulation import LocalGradients
+from tinyds.engines.zero.accumulation import LocalGradients
 
 plain_loop = functools.cache(reference.plain_loop)
 
@@ -81,7 +81,7 @@ def test_zero_that_reduces_every_micro_batch_gives_the_same_curve(engine, data, 
 
 
 def test_fsdp_groups_of_several_blocks_follow_a_plain_loop(from_stock, stock_model, data):
-    run = from_stock("fsdp", faults=[probes.Sets("tinyds.engine.native", "_GROUP_PARAMETERS", 5000)])  # two blocks
+    run = from_stock("fsdp", faults=[probes.Sets("tinyds.engines.native", "_GROUP_PARAMETERS", 5000)])  # two blocks
     assert curve(run) == approx(plain_loop(stock_model, data)[0]["train/loss"], abs=1e-4)
 
 
@@ -97,7 +97,7 @@ def test_zero_keeps_the_gradient_of_a_parameter_that_the_last_micro_batch_does_n
 
 @pytest.mark.parametrize("engine", ["fsdp", "z3"])
 def test_a_save_in_many_rounds_holds_the_same_state(engine, data, undisturbed, tmp_path):
-    small_rounds = [probes.Sets("tinyds.engine.base", "_SAVE_ROUND_ELEMENTS", 2000)]
+    small_rounds = [probes.Sets("tinyds.engines.base", "_SAVE_ROUND_ELEMENTS", 2000)]
     start(data, tmp_path, engine, 3, faults=small_rounds, stop_at_step=2).succeed()
     actual, expected = (
         {key: tensor for path in checkpoint(run, 2).glob("*.safetensors") for key, tensor in load_file(path).items()}

@@ -18,10 +18,10 @@ from support.jobs import Job, wait_until
 from support.runs import assert_each_step_once, checkpoint, curve, flip_a_byte, saved_steps, settings, start, words
 
 import tinyds
-from tinyds.checkpoint.checkpoint import Checkpoint
-from tinyds.checkpoint.run_folder import RunFolder
-from tinyds.checkpoint.writer import CheckpointWriter
-from tinyds.evaluate.during_training import Evaluator
+from tinyds.runs.checkpoint import Checkpoint
+from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.writer import CheckpointWriter
+from tinyds.trainer.evaluator import Evaluator
 
 
 def assert_ends_on_the_curve(run, undisturbed):
@@ -260,7 +260,7 @@ def test_a_run_folder_that_the_ranks_do_not_share_is_noticed_at_start_up(data, t
     nodes = [tmp_path / "node0", tmp_path / "node1"]
     for node in nodes:
         node.mkdir()
-    soon = faults.Constant("tinyds.checkpoint.shared_disk", "PATIENCE_SECONDS", 0)
+    soon = faults.Constant("tinyds.runs.shared_disk", "PATIENCE_SECONDS", 0)
     Job("train", *words(settings(data, "run")), ranks=2, folders=nodes, faults=[soon]).fail(2, "all nodes share")
 
 

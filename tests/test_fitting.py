@@ -11,11 +11,11 @@ from support.runs import curve, settings, start, words
 
 import tinyds
 from tinyds.config.resolve import load_config
-from tinyds.hardware import Machine
-from tinyds.model.spec import ModelSpec
-from tinyds.plan.layout import LIBRARIES_BYTES
-from tinyds.plan.make import make_plan
-from tinyds.train import rehearsal, summary
+from tinyds.models.spec import ModelSpec
+from tinyds.planning.layout import LIBRARIES_BYTES
+from tinyds.planning.make import make_plan
+from tinyds.runtime.hardware import Machine
+from tinyds.trainer import rehearsal, summary
 
 
 def gpus(gigabytes, ranks=8):

@@ -15,7 +15,7 @@ from support.runs import checkpoint, curve, flip_a_byte, forget, saved_steps, se
 from transformers import AutoModelForCausalLM
 
 import tinyds
-from tinyds.checkpoint.divergence import LossWatch
+from tinyds.runs.divergence import LossWatch
 
 QUICK = {"per_device_train_batch_size": 12, "lr_scheduler_type": "constant", "sample_prompts": []}
 

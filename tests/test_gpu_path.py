@@ -15,14 +15,14 @@ from support.jobs import ROOT, Job
 from support.runs import ENGINES, curve, settings, start, words
 
 import tinyds
-from tinyds import hardware
-from tinyds.checkpoint.writer import CheckpointWriter
-from tinyds.device import choose_device
-from tinyds.engine.base import Engine
-from tinyds.evaluate.during_training import Evaluator
-from tinyds.launcher import Launch
-from tinyds.report.training import LeaderReport
-from tinyds.train import meter
+from tinyds.engines.base import Engine
+from tinyds.runs.writer import CheckpointWriter
+from tinyds.runtime import hardware
+from tinyds.runtime.device import choose_device
+from tinyds.runtime.launcher import Launch
+from tinyds.tracking.report import LeaderReport
+from tinyds.trainer import meter
+from tinyds.trainer.evaluator import Evaluator
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_mfu_is_against_the_cards_own_dense_peak():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux passes a peak on")
 def test_peak_memory_is_the_process_own_and_not_its_parents():
     ballast = 1_000_000_000
-    child = "import torch, tinyds.hardware as h; print(h.peak_memory_bytes(torch.device('cpu')))"
+    child = "import torch, tinyds.runtime.hardware as h; print(h.peak_memory_bytes(torch.device('cpu')))"
     parent = f"import subprocess, sys; held = b'x' * {ballast}; subprocess.run([sys.executable, '-c', {child!r}])"
     assert 0 < int(subprocess.check_output([sys.executable, "-c", parent])) < ballast
 

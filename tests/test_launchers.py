@@ -15,7 +15,7 @@ from support.jobs import ROOT, TIMEOUT, Job, free_port, wait_until
 from support.runs import assert_each_step_once, curve, saved_steps, settings, words
 
 import tinyds
-from tinyds.launcher import Launch, adopt_other_launchers_ranks
+from tinyds.runtime.launcher import Launch, adopt_other_launchers_ranks
 
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "launch/train.py"

@@ -14,7 +14,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinyds
-from tinyds.use.gguf.pipeline import _PRE_TOKENIZERS
+from tinyds.publish.gguf.pipeline import _PRE_TOKENIZERS
 
 pytestmark = pytest.mark.slow
 

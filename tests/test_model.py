@@ -10,16 +10,17 @@ from pytest import approx
 from support import reference
 from transformers import AutoModelForCausalLM
 
-from tinyds import UserError, hardware
+from tinyds import UserError
 from tinyds.config.schema import ModelSettings
 from tinyds.data.loader import IGNORED, Batcher
 from tinyds.data.manifest import Manifest
 from tinyds.kernels import attention_cpu, loss_cpu, loss_cuda
 from tinyds.kernels import loss as fused
 from tinyds.kernels.attention import Attention
-from tinyds.model.config import model_config
-from tinyds.model.objective import Objective
-from tinyds.model.spec import ModelSpec
+from tinyds.models.config import model_config
+from tinyds.models.objective import Objective
+from tinyds.models.spec import ModelSpec
+from tinyds.runtime import hardware
 
 DATA = Manifest(block_size=16, dtype="uint16", vocab_size=101, bos_id=None, eos_id=100, fingerprint="", splits={})
 CPU = torch.device("cpu")

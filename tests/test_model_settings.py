@@ -17,10 +17,10 @@ import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.config.schema import ModelSettings
 from tinyds.data.manifest import read_manifest
-from tinyds.hardware import Machine
-from tinyds.model import config as config_module
-from tinyds.model.folder import config_json
-from tinyds.plan.make import make_plan
+from tinyds.models import config as config_module
+from tinyds.models.folder import config_json
+from tinyds.planning.make import make_plan
+from tinyds.runtime.hardware import Machine
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 QWEN = SHAPE | {"model_type": "qwen3", "intermediate_size": 8}

@@ -150,7 +150,7 @@ def test_a_recurrent_model_with_a_dataclass_and_no_head_trains(data, tmp_path):
 )
 def test_a_wrong_model_is_refused_with_what_was_found(how, phrase, simple):
     status, _, errors = simple(how)
-    assert status == 2 and phrase in errors and "tinyds/model" not in errors
+    assert status == 2 and phrase in errors and "tinyds/models" not in errors
 
 
 @pytest.mark.parametrize("how", ["", "scaled", "clamped", "clamped in place", "z loss"])

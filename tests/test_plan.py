@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM
 import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.config.schema import described
-from tinyds.hardware import Machine
-from tinyds.plan.make import make_plan
-from tinyds.plan.plan import SETTINGS_PARTS
-from tinyds.train import meter
+from tinyds.planning.make import make_plan
+from tinyds.planning.plan import SETTINGS_PARTS
+from tinyds.runtime.hardware import Machine
+from tinyds.trainer import meter
 
 CPUS = Machine.of(torch.device("cpu"), ranks=2, ranks_per_node=2)
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 from tinyds.config.batch import split_batch
 from tinyds.config.resolve import load_config, preset_names
 from tinyds.data.manifest import Manifest
-from tinyds.model.config import model_config
-from tinyds.model.skeleton import ModelSize, skeleton
+from tinyds.models.config import model_config
+from tinyds.models.skeleton import ModelSize, skeleton
 
 SMALL = {"model.hidden_size": 16, "model.num_attention_heads": 2}
 LLAMA_VARIANT = """

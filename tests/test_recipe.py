@@ -9,7 +9,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import tinyds
 from tinyds.config.layer import parse_overrides
 from tinyds.config.resolve import PRESETS, load_config
-from tinyds.plan import recipe
+from tinyds.planning import recipe
 
 
 @pytest.fixture

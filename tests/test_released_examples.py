@@ -16,7 +16,7 @@ from support.runs import curve
 from support.trackers import wandb_records, wandb_values
 
 import tinyds
-from tinyds.prep import shards, writing
+from tinyds.preprocess import shards, writing
 
 STORED = Path(__file__).parent / "stored/a46079c"
 EXAMPLES = json.loads((STORED / "expected.json").read_text())

@@ -13,7 +13,7 @@ from support.runs import TINY_MODEL, curve, rows, settings, start, words
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tinyds
-from tinyds.model import split_trial
+from tinyds.models import split_trial
 
 # Two ranks divide both kinds of head, four need the keys repeated, and three need idle heads.
 GROUPED = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -21,10 +21,10 @@ from support.pretend_cuda import PretendCuda
 from support.runs import ENGINES, curve, saved_steps, settings, start, words
 
 import tinyds
-from tinyds import locks
-from tinyds.use import hub as uploading
+from tinyds.core import locks
+from tinyds.publish import hub as uploading
 
-SHORT_LEASE = Constant("tinyds.locks", "LEASE_SECONDS", 2)
+SHORT_LEASE = Constant("tinyds.core.locks", "LEASE_SECONDS", 2)
 
 
 @dataclass

@@ -21,9 +21,9 @@ from transformers import (
 )
 
 import tinyds
-from tinyds.checkpoint.checkpoint import Checkpoint
-from tinyds.data.tokenizer import open_tokenizer, prompt_ids
-from tinyds.files import sha256_of
+from tinyds.core.files import sha256_of
+from tinyds.runs.checkpoint import Checkpoint
+from tinyds.tokenization.tokenizer import open_tokenizer, prompt_ids
 
 STORIES = runs.stories(150, 0)
 CHAT = [{"role": "user", "content": "the cat lost 12 boats"}, {"role": "assistant", "content": " a dog hid"}]

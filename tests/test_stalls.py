@@ -16,8 +16,8 @@ from support.jobs import Job, free_port, wait_until
 from support.runs import curve, rows, saved_steps, settings, start, words
 
 import tinyds
-from tinyds.stall import judge, message
-from tinyds.stall.judge import Judge, RankReport, Stall
+from tinyds.runtime.stall import judge, message
+from tinyds.runtime.stall.judge import Judge, RankReport, Stall
 
 LIMIT = 2  # seconds
 WATCHED = {"stall_minutes": LIMIT / 60, "eval_steps": 0}
@@ -95,7 +95,7 @@ class FlushesSlowly:
             return original(descriptor)
 
         faults.wrap("os:fsync", fsync)
-        faults.Constant("tinyds.files", "_SLOWEST_DISK_BYTES_PER_SECOND", 1000).install(rank)
+        faults.Constant("tinyds.core.files", "_SLOWEST_DISK_BYTES_PER_SECOND", 1000).install(rank)
 
 
 def test_a_callbacks_own_evaluation_and_a_large_files_flush_are_no_stall(data, tmp_path):
@@ -106,7 +106,7 @@ def test_a_callbacks_own_evaluation_and_a_large_files_flush_are_no_stall(data, t
 
 def test_a_rank_that_never_joins_is_not_waited_for(data, tmp_path):
     one_of_two = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    at_once = faults.Constant("tinyds.distributed", "_LEAST_JOINING_MINUTES", 0)
+    at_once = faults.Constant("tinyds.runtime.distributed", "_LEAST_JOINING_MINUTES", 0)
     job = Job("train", *words(settings(data, tmp_path, **WATCHED)), faults=[at_once], environment=one_of_two)
     job.fail(1, "rank 0 has waited 2 s for the others to join")
 
@@ -183,7 +183,10 @@ def _writes_slowly(seconds, result):
 def test_a_compiler_that_hangs_is_excused_only_for_a_time(data, tmp_path):
     hangs = Fault("after the loss", [3], functools.partial(_compile_slowly, 1000))
     job = start(
-        data, tmp_path, faults=[hangs, faults.Constant("tinyds.stall.watch", "_COMPILING_SECONDS", 1)], **WATCHED
+        data,
+        tmp_path,
+        faults=[hangs, faults.Constant("tinyds.runtime.stall.watch", "_COMPILING_SECONDS", 1)],
+        **WATCHED,
     )
     assert "in step 3, compiling" in stalled(job, processes_of(job), 0, "no progress for 2 s.")
 

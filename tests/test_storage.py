@@ -16,8 +16,8 @@ from support.store import KEY_ID, SECRET, TOKEN, whole_folders
 
 import tinyds
 from tinyds import UserError
-from tinyds.checkpoint.stored import RunOutput
 from tinyds.data.packed import PackedFolder
+from tinyds.runs.stored import RunOutput
 from tinyds.storage import lease
 from tinyds.storage.bucket import PART_BYTES, Bucket, StoreError
 from tinyds.storage.lease import Lease, LeaseLost

@@ -18,8 +18,8 @@ from support.jobs import ROOT, Job, wait_until
 from support.runs import TINY_MODEL, curve, rows, saved_steps, settings, stories, words
 
 import tinyds
-from tinyds.sweep import plot, runner, slots
-from tinyds.sweep.grid import folder_name, parse_grid
+from tinyds.sweeps import plot, runner, slots
+from tinyds.sweeps.grid import folder_name, parse_grid
 
 RATE, SEED = "training.learning_rate", "training.seed"
 BRIEF = {"max_steps": 2, "save_steps": 0, "eval_steps": 0, "sample_prompts": [], "global_batch_size": 2}
@@ -75,7 +75,7 @@ def test_trials_are_ordinary_runs_and_one_that_diverges_or_fails_is_a_row(data, 
     assert best_first == sorted(best_first)
     assert (out / "results.png").read_bytes()[1:4] == b"PNG" and (tmp_path / "plot.pdf").read_bytes()[:4] == b"%PDF"
     assert cli("inspect", *out.glob("learning_rate=0.01*"), out / "results.csv")[0] == 0
-    assert "tinyds.sweep" not in str(commands_below(os.getpid()))
+    assert "tinyds.sweeps" not in str(commands_below(os.getpid()))
 
 
 def commands_below(pid):
@@ -184,7 +184,7 @@ def test_a_swept_length_replaces_the_shared_one_and_is_met_within_a_step(data, t
 
 def test_the_table_and_csv_outlive_a_missing_matplotlib(data, tmp_path, trained, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "tinyds.sweep.plot")
+    monkeypatch.delitem(sys.modules, "tinyds.sweeps.plot")
     status, output, errors = cli("sweep", *words(shared(data, **BRIEF)), "--grid", f"{SEED}=0", "--out", tmp_path)
     assert status == 0 and errors.startswith("warning: cannot plot") and "pip install matplotlib" in errors
     assert f"{float(table(tmp_path)[0]['eval_loss']):.4f}" in output

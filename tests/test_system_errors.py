@@ -14,9 +14,9 @@ from support.jobs import Job
 from support.runs import curve, rows, saved_steps, settings, start, words
 
 import tinyds
-from tinyds.checkpoint import writer
-from tinyds.report.metrics import MetricsFile
-from tinyds.train.loop import Loop
+from tinyds.runs import writer
+from tinyds.runs.metrics import MetricsFile
+from tinyds.trainer.loop import Loop
 
 
 @pytest.mark.parametrize("number", [errno.EROFS, errno.EIO, errno.EACCES, errno.EDQUOT])

@@ -14,14 +14,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import tinyds
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
-from tinyds.distributed import World
-from tinyds.engine.inference import Inference
-from tinyds.evaluate.tasks import TaskScorer
+from tinyds.engines.inference import Inference
+from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
-from tinyds.model import answers
-from tinyds.model.head import Head
-from tinyds.model.objective import Objective
-from tinyds.model.probe import Traits
+from tinyds.models import answers
+from tinyds.models.head import Head
+from tinyds.models.objective import Objective
+from tinyds.models.probe import Traits
+from tinyds.runtime.distributed import World
 
 SIZES = {key.removeprefix("model."): value for key, value in TINY_MODEL.items()} | {"initializer_range": 0.3}
 CHOICE = {"query": "the cat", "choices": ["hid", "lost"], "gold": 0}

@@ -19,8 +19,8 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 
 import tinyds
 from tinyds.config.resolve import load_config
-from tinyds.report.trackers import process
-from tinyds.report.trackers.base import Deadlines
+from tinyds.tracking.trackers import process
+from tinyds.tracking.trackers.base import Deadlines
 
 BOTH = ["wandb", "mlflow"]
 SECRET = "0123456789abcdef0123456789abcdef01234567"

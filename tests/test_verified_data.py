@@ -21,9 +21,9 @@ from tinyds import UserError
 from tinyds.data import packed, shard_file
 from tinyds.data.loader import Batcher, Loader
 from tinyds.data.packed import Corpus
-from tinyds.distributed import World
-from tinyds.prep import folder as prep_folder
-from tinyds.prep import shards
+from tinyds.preprocess import folder as prep_folder
+from tinyds.preprocess import shards
+from tinyds.runtime.distributed import World
 
 CPU = torch.device("cpu")
 STORED = Path(__file__).parent / "stored/format-1"

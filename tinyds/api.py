@@ -14,24 +14,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from tinyds.allow import Guard
 from tinyds.config.resolve import load_config
-from tinyds.config.values import local_path
-from tinyds.errors import UserError
-from tinyds.launcher import Launch, adopt_other_launchers_ranks
-from tinyds.model.own import code
-from tinyds.report.callbacks import Callback, checked_callbacks
-from tinyds.report.console import console, say, warn
-from tinyds.report.libraries import quiet_libraries
-from tinyds.report.unblocked import unblocked_output
-from tinyds.storage.urls import url_of
-from tinyds.sweep.result import SweepResult
-from tinyds.train.result import TrainResult
-from tinyds.train.stopping import Interruptions
+from tinyds.core.allow import Guard
+from tinyds.core.console import console, say, warn
+from tinyds.core.errors import UserError
+from tinyds.core.libraries import quiet_libraries
+from tinyds.core.unblocked import unblocked_output
+from tinyds.models.own import code
+from tinyds.runtime.launcher import Launch, adopt_other_launchers_ranks
+from tinyds.storage.urls import local_path, url_of
+from tinyds.sweeps.result import SweepResult
+from tinyds.tracking.callbacks import Callback, checked_callbacks
+from tinyds.trainer.result import TrainResult
+from tinyds.trainer.stopping import Interruptions
 
 if TYPE_CHECKING:
-    from tinyds.distributed import World
-    from tinyds.use.generate import TextWriter
+    from tinyds.inference.generate import TextWriter
+    from tinyds.runtime.distributed import World
 
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 GGUF_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "q8_0": None}  # and the dtype that implies each
@@ -84,11 +83,11 @@ def prep(
     Each other argument is the flag of that name. One left as None takes the recipe's value, or else the default.
     Raises UserError for a mistake in the arguments or the input.
     """
-    from tinyds.prep.job import pack
-    from tinyds.prep.objects import ObjectSources
-    from tinyds.prep.settings import resolve_settings
-    from tinyds.prep.stored import mirrored
-    from tinyds.report.prep import packing_progress, show_summary
+    from tinyds.preprocess.display import packing_progress, show_summary
+    from tinyds.preprocess.job import pack
+    from tinyds.preprocess.objects import ObjectSources
+    from tinyds.preprocess.settings import resolve_settings
+    from tinyds.preprocess.stored import mirrored
 
     objects = ObjectSources()
     flags = {
@@ -145,16 +144,16 @@ def train(
         loaded = load_config(config_files, ds_config, settings)
         training = loaded.settings.training
         with _ranks_joined(training.verbose, training.stall_minutes) as world, contextlib.ExitStack() as stack:
-            from tinyds.checkpoint.run_folder import RunFolder
-            from tinyds.stall.watch import ending_on_a_stall
+            from tinyds.runs.run_folder import RunFolder
+            from tinyds.runtime.stall.watch import ending_on_a_stall
 
             stack.enter_context(ending_on_a_stall(world, training.stall_minutes, RunFolder(training.output_dir).ending))
 
-            from tinyds.checkpoint.run_storage import storage_of
-            from tinyds.hardware import Machine
-            from tinyds.plan.make import make_plan
-            from tinyds.train.session import run_session
-            from tinyds.use.publishing import RunUpload
+            from tinyds.planning.make import make_plan
+            from tinyds.runs.run_storage import storage_of
+            from tinyds.runtime.hardware import Machine
+            from tinyds.trainer.session import run_session
+            from tinyds.trainer.upload import RunUpload
 
             storage = stack.enter_context(storage_of(training.output_dir, training.allow, world))
             plan = make_plan(loaded, Machine.shared_by(world))
@@ -185,9 +184,9 @@ def sweep(
     `grid` maps dotted keys to lists of values. `settings`, `config` and `ds_config` are those of `train`, and the other
     arguments are the flags of `tinyds sweep`. A trial that diverges or fails is a row of the result, and not an error.
     """
-    from tinyds.sweep.folder import SweepFolder
-    from tinyds.sweep.grid import points_of
-    from tinyds.sweep.runner import Runner
+    from tinyds.sweeps.folder import SweepFolder
+    from tinyds.sweeps.grid import points_of
+    from tinyds.sweeps.runner import Runner
 
     for flag, count in (("--jobs", jobs), ("--ranks", ranks)):
         if count is not None and count < 1:
@@ -198,9 +197,9 @@ def sweep(
     points, folder = points_of(grid), SweepFolder(local_path(out))
     config_files = [config] if isinstance(config, str | Path) else config
     with contextlib.closing(Runner()) as runner, quiet_libraries():
-        from tinyds.sweep.output import plot_path
-        from tinyds.sweep.session import run_sweep
-        from tinyds.sweep.trials import shared_arguments
+        from tinyds.sweeps.output import plot_path
+        from tinyds.sweeps.session import run_sweep
+        from tinyds.sweeps.trials import shared_arguments
 
         shared = shared_arguments(settings or {}, config_files, ds_config)
         plot_file = plot_path(plot) if plot else None
@@ -232,7 +231,7 @@ def evaluate(
     if not all(isinstance(source, str | os.PathLike) for source in task_sources):
         raise UserError("--tasks takes the paths of task files, or the names of tasks.")
     with _ranks_joined() as world:
-        from tinyds.evaluate.saved_model import score_model
+        from tinyds.evaluation.saved_model import score_model
 
         task_files = [os.fspath(source) for source in task_sources]
         return score_model(model, data, split, task_files, seq_len, best, trust_remote_code, Guard(allow, warn), world)
@@ -266,7 +265,7 @@ def generate(
         writer = _text_writer(model, max_new_tokens, temperature, top_k, top_p, seed, best, trust_remote_code, allow)
         if not chat:
             return writer.continue_prompt(str(prompt), show)
-        from tinyds.use.chat import Chatter, messages_of
+        from tinyds.inference.chat import Chatter, messages_of
 
         messages = messages_of(prompt, system)
         return Chatter(writer).answer(messages, show)
@@ -276,7 +275,7 @@ def converse(questions: Iterable[str], on_text: Callable[[str], None], system: s
     """Hold a conversation, for `tinyds generate --chat`. `flags` are the arguments of `_text_writer`."""
     with quiet_libraries():
         writer = _text_writer(**flags)
-        from tinyds.use.chat import Chatter
+        from tinyds.inference.chat import Chatter
 
         Chatter(writer).converse(system, questions, on_text)
 
@@ -302,8 +301,8 @@ def _text_writer(
         raise UserError("--top-p must be above 0 and at most 1.")
     is_greedy = temperature <= 1e-6
     sampling = {} if is_greedy else {"temperature": float(temperature), "top_k": top_k, "top_p": float(top_p)}
-    from tinyds.checkpoint.locate import locate_model
-    from tinyds.use.generate import TextWriter
+    from tinyds.inference.generate import TextWriter
+    from tinyds.runs.locate import locate_model
 
     return TextWriter(locate_model(model, best), trust_remote_code, Guard(allow, warn), max_new_tokens, sampling, seed)
 
@@ -335,8 +334,8 @@ def export(
         gguf_type = next(name for name, implied_by in GGUF_TYPES.items() if implied_by == dtype)
     folder = local_path(out)
     with quiet_libraries():
-        from tinyds.use import export as exporting
-        from tinyds.use import hub, publishing
+        from tinyds.publish import export as exporting
+        from tinyds.publish import hub
 
         guard = Guard(allow, warn)
         repository = hub.writable_repository(push, private=not public) if push else None
@@ -346,7 +345,7 @@ def export(
             again = [str(model), *(["--best"] if best else []), "--dtype", dtype, *(["--pth"] if pth else [])]
             again += ["--gguf-type", gguf_type] if gguf_type else []
             again += ["--trust-remote-code"] if trust_remote_code else []
-            publishing.push(folder, repository, not public, again, guard)
+            hub.push(folder, repository, not public, again, guard)
     return folder
 
 
@@ -354,7 +353,7 @@ def export(
 def _ranks_joined(verbose: bool = False, patience_minutes: float | None = 60) -> Iterator["World"]:
     """Join the other ranks, and silence every rank but the first."""
     adopt_other_launchers_ranks()
-    from tinyds.distributed import joined
+    from tinyds.runtime.distributed import joined
 
     with quiet_libraries(verbose), joined(patience_minutes) as world:
         if not world.leads:

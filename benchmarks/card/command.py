@@ -16,9 +16,10 @@ from benchmarks.card.runner import OUT_OF_TIME, Runner
 from benchmarks.card.stage import Context, Figures, Stage
 from tinyds.config.layer import parse_overrides
 from tinyds.config.resolve import load_config
-from tinyds.errors import UserError, cause_of
-from tinyds.files import write_json
-from tinyds.report.console import counted, say
+from tinyds.core.console import say
+from tinyds.core.errors import UserError, cause_of
+from tinyds.core.files import write_json
+from tinyds.core.formatting import counted
 
 _ENGINES = ("single", "ddp", "fsdp", "z1", "z2", "z3", "z2_offload", "z3_offload")
 _PREPARE = Stage("prepare", "device:prepare")

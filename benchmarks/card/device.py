@@ -8,9 +8,9 @@ import transformers
 
 import tinyds
 from benchmarks.card.stage import Context, Figures
-from tinyds.device import choose_device
-from tinyds.hardware import Machine, device_name
-from tinyds.report.console import size
+from tinyds.core.formatting import size
+from tinyds.runtime.device import choose_device
+from tinyds.runtime.hardware import Machine, device_name
 
 
 def prepare(context: Context) -> Iterator[Figures]:

@@ -12,8 +12,8 @@ import tinyds
 from benchmarks.card.stage import Context, Figures, require, require_compiled_on_a_gpu
 from benchmarks.plain_loop import EAGER, PlainLoop, batches
 from tinyds.config.resolve import load_config
-from tinyds.device import choose_device
-from tinyds.launcher import Launch
+from tinyds.runtime.device import choose_device
+from tinyds.runtime.launcher import Launch
 
 _STEPS, _PAUSE = 5, 2
 _BATCH, _MICRO_BATCH = 8, 2

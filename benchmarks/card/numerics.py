@@ -16,13 +16,13 @@ from transformers import AutoModelForCausalLM
 from benchmarks.card.stage import Context, Figures, require
 from tinyds.config.resolve import load_config
 from tinyds.data.loader import Batcher, StepBatch
-from tinyds.distributed import World, joined
-from tinyds.engine.readout import Readout
-from tinyds.hardware import Machine, fast_matrix_products
+from tinyds.engines.readout import Readout
 from tinyds.kernels import loss_cpu, loss_cuda
-from tinyds.plan.make import make_plan
-from tinyds.plan.plan import Plan
-from tinyds.train import setup, summary
+from tinyds.planning.make import make_plan
+from tinyds.planning.plan import Plan
+from tinyds.runtime.distributed import World, joined
+from tinyds.runtime.hardware import Machine, fast_matrix_products
+from tinyds.trainer import setup, summary
 
 # By the width of a head: a preset, and what cuts it to two blocks of its real width, or of one head on a CPU.
 _MODELS = {

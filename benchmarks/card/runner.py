@@ -18,8 +18,8 @@ import psutil
 
 from benchmarks.card.stage import CheckFailed, Context, Figures, Stage
 from benchmarks.loopback import environments_of_ranks
-from tinyds.errors import TinydsError, first_line
-from tinyds.report.libraries import quiet_libraries
+from tinyds.core.errors import TinydsError, first_line
+from tinyds.core.libraries import quiet_libraries
 
 OUT_OF_TIME = "out of time"
 _LEAST_SHARE = 0.2  # of the whole time. With less, every stage might be cut short, and none would show anything
@@ -29,8 +29,8 @@ _OUTPUT_LINES = 200  # enough for the stacks of a rank's threads
 _PRELOADED = [
     "benchmarks.card.numerics",
     "benchmarks.card.engines",
-    "tinyds.train.session",
-    "tinyds.engine.zero.engine",
+    "tinyds.trainer.session",
+    "tinyds.engines.zero.engine",
 ]
 
 

@@ -18,12 +18,12 @@ import tinyds
 from benchmarks.card.stage import Context, Figures, require, require_compiled_on_a_gpu
 from benchmarks.plain_loop import COMPILED_IN_PARTS, EAGER, PlainLoop, batches
 from tinyds.config.resolve import load_config
-from tinyds.device import choose_device
-from tinyds.hardware import Machine, device_name, fast_matrix_products, peak_flops, peak_memory_bytes
-from tinyds.plan.make import make_plan
-from tinyds.plan.plan import Plan
-from tinyds.report.console import size
-from tinyds.train import summary
+from tinyds.core.formatting import size
+from tinyds.planning.make import make_plan
+from tinyds.planning.plan import Plan
+from tinyds.runtime.device import choose_device
+from tinyds.runtime.hardware import Machine, device_name, fast_matrix_products, peak_flops, peak_memory_bytes
+from tinyds.trainer import summary
 
 _ACCUMULATION = 8  # as gpt2-124m has on one H100
 _TIMED_STEPS = 3  # after one that compiles

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tinyds.errors import UserError
+from tinyds.core.errors import UserError
 
 # at::accelerator::isAccelerator(c10::DeviceType), as the linker spells it.
 _NOTHING_IS_AN_ACCELERATOR = b"_Bool _ZN2at11accelerator13isAcceleratorEN3c1010DeviceTypeE(char type) { return 0; }"

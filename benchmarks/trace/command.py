@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from benchmarks.trace import before_torch
 from benchmarks.trace.cards import CARDS, RANKS_PER_NODE
-from tinyds.commands import options
+from tinyds.cli import options
 from tinyds.config.resolve import load_config
-from tinyds.errors import TinydsError, UserError, first_line
-from tinyds.report.libraries import quiet_libraries
+from tinyds.core.errors import TinydsError, UserError, first_line
+from tinyds.core.libraries import quiet_libraries
 
 _MOST_RANKS = 64
 

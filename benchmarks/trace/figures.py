@@ -7,9 +7,10 @@ from typing import Any
 from benchmarks.trace.cards import LAUNCH_SECONDS, Card
 from benchmarks.trace.recorder import Collective, Kernel
 from benchmarks.trace.step import Trace
-from tinyds.hardware import peak_flops
-from tinyds.report.console import say, show_facts, show_table, size
-from tinyds.train import summary
+from tinyds.core.console import say, show_facts, show_table
+from tinyds.core.formatting import size
+from tinyds.runtime.hardware import peak_flops
+from tinyds.trainer import summary
 
 _KERNELS_SHOWN = 20
 _NAME_WIDTH = 64

@@ -19,21 +19,21 @@ from benchmarks.trace import dry_gpu
 from benchmarks.trace.cards import RANKS_PER_NODE, Card
 from benchmarks.trace.recorder import Collective, Kernel, Recorder
 from tinyds.config.resolve import Config
+from tinyds.core.errors import UserError
 from tinyds.data.loader import Batcher, MicroBatch, StepBatch
-from tinyds.distributed import World
-from tinyds.engine import native
-from tinyds.engine.base import Engine
-from tinyds.engine.readout import Reading, Readout
-from tinyds.errors import UserError
-from tinyds.hardware import Machine, native_precision, require_precision
+from tinyds.engines import native
+from tinyds.engines.base import Engine
+from tinyds.engines.readout import Reading, Readout
 from tinyds.kernels import attention_cuda
 from tinyds.kernels.visibility import Visibility
-from tinyds.model import objective
-from tinyds.model.spec import ModelSpec
+from tinyds.models import objective
+from tinyds.models.spec import ModelSpec
 from tinyds.optim.optimizer import Optimizer
-from tinyds.plan.make import make_plan
-from tinyds.plan.plan import Plan
-from tinyds.train import setup, summary
+from tinyds.planning.make import make_plan
+from tinyds.planning.plan import Plan
+from tinyds.runtime.distributed import World
+from tinyds.runtime.hardware import Machine, native_precision, require_precision
+from tinyds.trainer import setup, summary
 
 
 class Trace(NamedTuple):

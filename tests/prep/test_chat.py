@@ -18,10 +18,10 @@ from tokenizers import AddedToken
 
 import tinyds
 from tinyds import UserError
-from tinyds.prep import shards
-from tinyds.prep.chat import writing
-from tinyds.prep.chat.blocks import in_blocks
-from tinyds.prep.chat.encoding import ChatEncoder
+from tinyds.preprocess import shards
+from tinyds.preprocess.chat import writing
+from tinyds.preprocess.chat.blocks import in_blocks
+from tinyds.tokenization.chat.encoding import ChatEncoder
 
 # In each, [[ and ]] stand around what is to be scored.
 TEMPLATES = {

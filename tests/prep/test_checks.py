@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer
 
-from tinyds.errors import UserError
-from tinyds.prep import encoder
-from tinyds.prep.checks import repeats
+from tinyds.core.errors import UserError
+from tinyds.preprocess import encoder
+from tinyds.preprocess.checks import repeats
 
 EOS = 256
 PROSE = "The heron painted the fence, and the otter mended the basket by the old mill. " * 3

@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 from filelock import FileLock
 
-from tinyds.errors import TinydsError, UserError
-from tinyds.prep import encoder, identity, shards, writing
-from tinyds.prep.settings import PrepSettings
+from tinyds.core.errors import TinydsError, UserError
+from tinyds.preprocess import encoder, identity, shards, writing
+from tinyds.preprocess.settings import PrepSettings
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from tinyds.errors import UserError
-from tinyds.prep.readers import json_wrapper, streams, text
+from tinyds.core.errors import UserError
+from tinyds.preprocess.readers import json_wrapper, streams, text
 
 
 def delimited(documents, delimiter=",", above=()):

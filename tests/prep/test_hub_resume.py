@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tinyds.prep import corpus, hub, shards, splits, writing
+from tinyds.preprocess import corpus, hub, shards, splits, writing
 
 FILES = 8
 

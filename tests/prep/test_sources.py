@@ -11,9 +11,9 @@ import datasets
 import numpy as np
 import pytest
 
-from tinyds.errors import UserError
-from tinyds.prep.readers import ids as id_reader
-from tinyds.prep.settings import resolve_settings
+from tinyds.core.errors import UserError
+from tinyds.preprocess.readers import ids as id_reader
+from tinyds.preprocess.settings import resolve_settings
 
 EOS = 256
 

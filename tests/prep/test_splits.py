@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tinyds import UserError
-from tinyds.prep import overlap, shards, splits, writing
-from tinyds.prep.split_names import splits_of
+from tinyds.preprocess import overlap, shards, splits, writing
+from tinyds.preprocess.split_names import splits_of
 
 EOS = 256
 TEXTS = [f"This is document {index}." for index in range(100)]

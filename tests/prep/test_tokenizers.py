@@ -13,11 +13,11 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
-from tinyds.data.tokenizer import open_tokenizer
-from tinyds.errors import UserError
-from tinyds.prep import encoder, segments, writing
-from tinyds.prep.tokenizer import training
-from tinyds.prep.tokenizer.loading import load_vocabulary
+from tinyds.core.errors import UserError
+from tinyds.preprocess import encoder, segments, writing
+from tinyds.tokenization import training
+from tinyds.tokenization.loading import load_vocabulary
+from tinyds.tokenization.tokenizer import open_tokenizer
 
 SENTENCEPIECE_OPTIONS = {
     "llama": {

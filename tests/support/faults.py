@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-_WRITER = "tinyds.checkpoint.writer"
+_WRITER = "tinyds.runs.writer"
 
 
 def _always(*_):
@@ -27,20 +27,20 @@ def _in_training(*_):
 
 # Each point is the return of a function, in the calls whose arguments pass a test.
 POINTS = {
-    "after a step": ("tinyds.engine.base:Engine.train_step", _always),
+    "after a step": ("tinyds.engines.base:Engine.train_step", _always),
     "after loading a batch": ("tinyds.data.loader:Loader.batch", _always),
-    "after the loss": ("tinyds.model.objective:fused_loss", _in_training),
-    "after logging metrics": ("tinyds.report.metrics:MetricsFile.append", _always),
-    "while copying the state": ("tinyds.sharding:Sharding.collect", _always),
+    "after the loss": ("tinyds.models.objective:fused_loss", _in_training),
+    "after logging metrics": ("tinyds.runs.metrics:MetricsFile.append", _always),
+    "while copying the state": ("tinyds.runtime.sharding:Sharding.collect", _always),
     "after writing the weights": (f"{_WRITER}:save_file", lambda _, path: path.name.startswith("model")),
     "after writing all tensors": (f"{_WRITER}:CheckpointWriter._write_share", _always),
     "while committing": (f"{_WRITER}:checksums_file", _always),
     "before pruning": ("pathlib:Path.rename", lambda path, _: path.suffix == ".partial"),
     "while pruning": ("pathlib:Path.rename", lambda _, path: path.suffix == ".pruned"),
-    "after the validation": ("tinyds.evaluate.during_training:evaluate_split", _always),
+    "after the validation": ("tinyds.trainer.evaluator:evaluate_split", _always),
     "while writing the final model": ("shutil:copyfile", lambda _, path: path.suffix == ".safetensors"),
-    "while exporting": ("tinyds.use.export:model_card", _always),
-    "between the results files": ("tinyds.train.finish:write_json", lambda path, _: path.name.startswith("eval")),
+    "while exporting": ("tinyds.publish.export:model_card", _always),
+    "between the results files": ("tinyds.trainer.finish:write_json", lambda path, _: path.name.startswith("eval")),
 }
 _current = threading.local()  # the step that a thread is training or saving
 
@@ -68,7 +68,7 @@ def _follow_the_step():
         original(watch, last_step, loss_at)
         _current.step = last_step
 
-    wrap("tinyds.checkpoint.divergence:LossWatch.conclude", concluding)
+    wrap("tinyds.runs.divergence:LossWatch.conclude", concluding)
     wrap("tinyds.data.loader:Loader.batch", training)
     wrap(f"{_WRITER}:CheckpointWriter._write", saving)
 

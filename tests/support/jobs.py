@@ -19,7 +19,7 @@ _context = multiprocessing.get_context("forkserver")
 @functools.cache
 def _start_server():
     on_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # importing DeepSpeed starts CUDA, which a fork breaks
-    _context.set_forkserver_preload(["tinyds.train.session" if on_gpu else "support.preload"])
+    _context.set_forkserver_preload(["tinyds.trainer.session" if on_gpu else "support.preload"])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # which it is not given otherwise
         multiprocessing.forkserver.ensure_running()
 

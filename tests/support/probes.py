@@ -42,7 +42,7 @@ class Holdings:
                 report("holdings", {name: stored_elements(tensors) for name, tensors in held.items()})
             return result
 
-        wrap("tinyds.engine.base:Engine.train_step", step)
+        wrap("tinyds.engines.base:Engine.train_step", step)
 
 
 class MlpPasses:
@@ -62,7 +62,7 @@ class MlpPasses:
             return result
 
         wrap("transformers.models.llama.modeling_llama:LlamaMLP.forward", forward)
-        wrap("tinyds.engine.base:Engine.train_step", step)
+        wrap("tinyds.engines.base:Engine.train_step", step)
 
 
 class MovesWeights:
@@ -79,7 +79,7 @@ class MovesWeights:
                 tensor.data = tensor.data.clone()
             return original(engine, *args)
 
-        wrap("tinyds.engine.base:Engine.train_step", step)
+        wrap("tinyds.engines.base:Engine.train_step", step)
 
 
 class WeightCasts:
@@ -145,7 +145,7 @@ class Activations:
             return result
 
         wrap("torch.nn.functional:scaled_dot_product_attention", attention)
-        wrap("tinyds.engine.base:Engine.train_step", step)
+        wrap("tinyds.engines.base:Engine.train_step", step)
 
 
 class GroupTimeouts:
@@ -160,7 +160,7 @@ class GroupTimeouts:
             return result
 
         if rank == 0:
-            wrap("tinyds.engine.base:Engine.train_step", step)
+            wrap("tinyds.engines.base:Engine.train_step", step)
 
 
 class Recipients:

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from tinyds.config.resolve import Config
 from tinyds.config.schema import TrainingSettings
-from tinyds.errors import UserError
+from tinyds.core.errors import UserError
 
 MICRO_BATCH_TOKENS = 8192  # the most that a derived micro-batch holds on a CPU
 _TRAINERS_MICRO_BATCH = 8  # Hugging Face's default, for a config that states only the accumulation

@@ -1,17 +1,15 @@
 """One source of settings, such as a file or the command line, as flat `section.key` values."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tinyds.allow import Refusal
-from tinyds.config.reading import parse_yaml
+from tinyds.config.reading import parse_yaml, unquoted
 from tinyds.config.schema import Settings, described
 from tinyds.config.trainer_keys import translate_trainer_keys
-from tinyds.config.values import path_as_text, unquoted
-from tinyds.errors import UserError, nearest
+from tinyds.core.allow import Refusal
+from tinyds.core.errors import UserError, nearest
 
 KEYS = [setting.key for setting in described()]
 # These keep their text as typed. On the command line it is not even YAML, unless it opens with the given bracket.
@@ -51,12 +49,6 @@ class Layer:
     def spells_out_every_setting(self) -> bool:
         """Only a run's record has all three of these, since they are mostly null."""
         return self.values.keys() >= {"model.config", "model.pretrained", "training.max_tokens"}
-
-
-def shown(value: Any) -> str:
-    """Write a value as a person would type it."""
-    value = path_as_text(value)
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def layer_of(content: Mapping[str, Any], origin: str, stated: bool = True) -> Layer:

@@ -1,5 +1,6 @@
 """Reads YAML and JSON as people save them. Only plain data comes out: no tag can build an object."""
 
+import contextlib
 import json
 import math
 import re
@@ -10,7 +11,7 @@ from typing import Any
 import hjson
 import yaml
 
-from tinyds.errors import UserError, first_line
+from tinyds.core.errors import UserError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # after YAML's aliases are expanded
@@ -173,3 +174,15 @@ def read_mapping(path: Path, text_keys: Collection[str] = ()) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise UserError(f"{path} must hold names and their values, but holds a {type(value).__name__}.")
     return {str(key): item for key, item in (value or {}).items()}
+
+
+def unquoted(value: Any) -> Any:
+    """The number or the boolean that a string spells, such as "50e6". Anything else is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return value

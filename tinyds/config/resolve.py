@@ -8,20 +8,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tinyds.allow import Refusal
 from tinyds.config import depth
 from tinyds.config.ds_config.differences import differences
 from tinyds.config.ds_config.file import DsConfig
 from tinyds.config.ds_config.recorded import lacks_its_ds_config, take_ds_config_from_beside
 from tinyds.config.ds_config.review import KeyReview
 from tinyds.config.ds_config.translate import layers_of, minimum_ratios
-from tinyds.config.layer import TEXT_KEYS, Layer, layer_of, shown
-from tinyds.config.reading import read_mapping
+from tinyds.config.layer import TEXT_KEYS, Layer, layer_of
+from tinyds.config.reading import read_mapping, unquoted
 from tinyds.config.schema import ACTIVATION_FIELDS, Settings
-from tinyds.config.values import storage_url, unquoted
-from tinyds.errors import UserError, did_you_mean
-from tinyds.files import bundled
-from tinyds.storage.urls import StorageUrl, with_urls
+from tinyds.core.allow import Refusal
+from tinyds.core.errors import UserError, did_you_mean
+from tinyds.core.files import bundled
+from tinyds.core.formatting import shown
+from tinyds.storage.urls import StorageUrl, storage_url, with_urls
 
 PRESETS = Path(__file__).parent.parent / "presets"
 DEFAULT = "default"

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
-from tinyds.allow import allowed_names
-from tinyds.config.values import NOT_A_PATH, is_url, path_as_text, problem_with_location, unquoted
+from tinyds.config.reading import unquoted
+from tinyds.core.allow import allowed_names
+from tinyds.core.formatting import path_as_text
+from tinyds.storage.urls import NOT_A_PATH, is_url, problem_with_location
 
 
 def _number(value: Any) -> Any:

@@ -4,7 +4,7 @@ import importlib.util
 from typing import Any, get_args
 
 from tinyds.config.schema import TrackerName
-from tinyds.errors import UserError, did_you_mean
+from tinyds.core.errors import UserError, did_you_mean
 
 _RENAMED = {"activation_checkpointing": "gradient_checkpointing", "evaluation_strategy": "eval_strategy"}
 _ADAMW = ("adamw_torch", "adamw_torch_fused")

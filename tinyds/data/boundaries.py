@@ -1,7 +1,7 @@
 """Finds what separates a corpus's documents, for `data.mask_documents`. Ids packed elsewhere may have no EOS."""
 
 from tinyds.data.packed import Corpus, PackedFolder
-from tinyds.data.tokenizer import Tokenizer
+from tinyds.tokenization.tokenizer import Tokenizer
 
 _SAMPLED_TOKENS = 1 << 20
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tinyds.errors import UserError, first_line
+from tinyds.core.errors import UserError, first_line
 
 Row = dict[str, Any]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from tinyds.core.errors import UserError, first_line
+from tinyds.core.files import inside, sha256_of
 from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, Manifest, fingerprint_of
-from tinyds.data.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_JSON, read_fields, token_name
-from tinyds.errors import UserError, first_line
-from tinyds.files import inside, sha256_of
+from tinyds.tokenization.files import TOKENIZER_CONFIG, TOKENIZER_JSON, read_fields, token_name
 
 _CONFIG = f"{TOKENIZER}/{TOKENIZER_CONFIG}"
 

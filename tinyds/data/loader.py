@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tinyds.data import marks
 from tinyds.data.in_use import marked_in_use
 from tinyds.data.order import SampleOrder
 from tinyds.data.packed import Corpus, TokenStream
 from tinyds.data.position import DataPosition
 from tinyds.data.shard_file import FileStamp
-from tinyds.distributed import World, use_device
+from tinyds.runtime.distributed import World, use_device
+from tinyds.tokenization.chat import marks
 
 IGNORED = -100  # a target that is not scored
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from tinyds.errors import UserError, did_you_mean, first_line
+from tinyds.core.errors import UserError, did_you_mean, first_line
 
 FORMAT_VERSION = 1  # of plain text
 CHAT_FORMAT_VERSION = 2
@@ -63,7 +63,7 @@ class Manifest(BaseModel):
 
 
 class ChatManifest(Manifest):
-    """Of whole conversations in blocks, whose tokens carry the marks of data/marks.py."""
+    """Of whole conversations in blocks, whose tokens carry the marks of tokenization/chat/marks.py."""
 
     format_version: int = CHAT_FORMAT_VERSION
     splits: dict[str, ChatSplit]  # type: ignore[assignment]

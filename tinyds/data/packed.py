@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tinyds.config.values import storage_url
-from tinyds.data import marks
+from tinyds.core.errors import UserError
+from tinyds.core.files import inside
 from tinyds.data.integrity import check_metadata
 from tinyds.data.manifest import TOKENIZER, ChatManifest, ChatSplit, read_manifest
 from tinyds.data.shard_file import WAY_OUT, ShardFile
 from tinyds.data.stored import StoredShard, fetch_metadata, fetch_shards
-from tinyds.errors import UserError
-from tinyds.files import inside
+from tinyds.storage.urls import storage_url
+from tinyds.tokenization.chat import marks
 
 CHECKED_TOKENS = 40_000_000  # so many are hashed on opening, to find damage early. The rest are checked when read
 

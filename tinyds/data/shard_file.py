@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from tinyds.core.errors import UserError, first_line
+from tinyds.core.files import inside
 from tinyds.data.manifest import Shard
-from tinyds.errors import UserError, first_line
-from tinyds.files import inside
 
 PAGE_CHECKSUMS = ".xxh3"  # the suffix that takes the place of the shard's own
 PAGE_BYTES = 1 << 14

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tinyds.core.errors import UserError
 from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, Shard, read_manifest
 from tinyds.data.shard_file import ShardFile
-from tinyds.errors import UserError
 from tinyds.storage.mirror import Mirror
 from tinyds.storage.urls import StorageUrl
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tinyds.core.errors import UserError
 from tinyds.data.tasks import Task
-from tinyds.data.tokenizer import Tokenizer, prompt_ids
-from tinyds.errors import UserError
+from tinyds.tokenization.tokenizer import Tokenizer, prompt_ids
 
 
 class Passage(NamedTuple):

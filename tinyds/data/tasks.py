@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tinyds.config.values import local_path
+from tinyds.core.errors import UserError, did_you_mean, first_line
 from tinyds.data.hub_tasks import HUB_TASKS, hub_rows
-from tinyds.errors import UserError, did_you_mean, first_line
+from tinyds.storage.urls import local_path
 
 LARGEST_ITEM = 1_000_000
 

@@ -17,11 +17,11 @@ from transformers import masking_utils
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tinyds import hardware
 from tinyds.kernels import attention_cpu, attention_cuda
 from tinyds.kernels.sequence_parallel import SequencePart, SplitMask
 from tinyds.kernels.tree import TreeVisibility
 from tinyds.kernels.visibility import Visibility, attend_by_segment
+from tinyds.runtime import hardware
 
 _DROPOUT_FIELDS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
 

@@ -15,9 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
-from tinyds.errors import first_line
-from tinyds.hardware import device_name, to_device
+from tinyds.core.errors import first_line
 from tinyds.kernels.visibility import Visibility, attend_by_segment
+from tinyds.runtime.hardware import device_name, to_device
 
 MASKED_BAND_ROWS = 1024  # where FlexAttention is not used. Large, because each band is a launch
 _BLOCK = 128

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinyds.data.loader import IGNORED
 from tinyds.kernels import loss_cpu, loss_cuda
 
 
@@ -24,14 +23,14 @@ def fused_loss(
     per_token: bool = False,
     prepared_VD: Tensor | None = None,
 ) -> Tensor:
-    """The cross-entropy of the logits `hidden @ weight.T`, in fp32. Targets that are IGNORED add nothing.
+    """The cross-entropy of the logits `hidden @ weight.T`, in fp32. Negative targets add nothing.
 
     It is summed over the tokens, or with `per_token` it is each token's, and then has no gradient. `prepared_VD` is the
     result of `prepare_weight`, for a caller that keeps it.
     """
     if prepared_VD is None:
         prepared_VD = prepare_weight(weight_VD)
-    scored_N = targets_N != IGNORED
+    scored_N = targets_N >= 0
     if hidden_ND.is_cpu and scored_N.any() and not scored_N.all():  # a GPU would be waited for, and compile again
         # Most of a conversation is not scored, and need not go through the head.
         loss = fused_loss(

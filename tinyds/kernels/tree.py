@@ -12,8 +12,8 @@ import functools
 import numpy as np
 import torch
 
-from tinyds.hardware import to_device
 from tinyds.kernels.visibility import AttentionSegment, Band, Visibility
+from tinyds.runtime.hardware import to_device
 
 
 class TreeVisibility(Visibility):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinyds.hardware import to_device
+from tinyds.runtime.hardware import to_device
 
 
 class Band(NamedTuple):

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from tinyds.sharding import Collected, Sharding
+from tinyds.runtime.sharding import Collected, Sharding
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5

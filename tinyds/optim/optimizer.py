@@ -8,7 +8,7 @@ from torch.optim.adamw import adamw
 
 from tinyds.optim.groups import Hyperparameters, ParameterGroup, assign_groups
 from tinyds.optim.muon import Muon
-from tinyds.sharding import Sharding
+from tinyds.runtime.sharding import Sharding
 
 _MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
 

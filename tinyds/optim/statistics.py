@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tinyds.sharding import Sharding
+from tinyds.runtime.sharding import Sharding
 
 NEAR_ZERO = 1e-5
 _CPU_SLICE = 1 << 20  # an embedding's gradient is counted in slices, to keep the temporaries small

@@ -1,5 +1,5 @@
 # The quickest way to a given loss, tuned at depth 2 on short runs.
-# model.depth sets the size. plan/recipe.py scales the context, the batch and the optimizer to that, and
+# model.depth sets the size. planning/recipe.py scales the context, the batch and the optimizer to that, and
 # to the run's length.
 preset: fast  # in a copy of this file, the values that you leave alone still count as the preset's
 model:

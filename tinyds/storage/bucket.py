@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tinyds.errors import TinydsError, UserError, first_line, without_credentials
+from tinyds.core.errors import TinydsError, UserError, first_line, without_credentials
 from tinyds.storage.urls import StorageUrl, is_plain_name
 
 # A request is not tried for much longer than this, so that it cannot land after its job's lease has run out.

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel, Field
 
-from tinyds.errors import TinydsError, UserError
-from tinyds.heartbeat import heartbeat
+from tinyds.core.errors import TinydsError, UserError
+from tinyds.core.heartbeat import heartbeat
 from tinyds.storage.bucket import Bucket, NotImplementedByStore, StoredObject
 
 LEASE = ".tinyds-lease"

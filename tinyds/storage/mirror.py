@@ -15,9 +15,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tinyds.errors import TinydsError, UserError
-from tinyds.files import flush_to_disk
-from tinyds.locks import locked
+from tinyds.core.errors import TinydsError, UserError
+from tinyds.core.files import flush_to_disk
+from tinyds.core.locks import locked
 from tinyds.storage import stamps
 from tinyds.storage.bucket import Bucket, StoredObject
 from tinyds.storage.urls import StorageUrl, cache_folder, url_of

@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from tinyds.allow import Guard
-from tinyds.errors import TinydsError, UserError, cause_of
-from tinyds.files import write_text
-from tinyds.heartbeat import heartbeat
-from tinyds.locks import LockHeld, locked
+from tinyds.core.allow import Guard
+from tinyds.core.errors import TinydsError, UserError, cause_of
+from tinyds.core.files import write_text
+from tinyds.core.heartbeat import heartbeat
+from tinyds.core.locks import LockHeld, locked
 from tinyds.storage.bucket import StoreError
 from tinyds.storage.lease import Lease, LeaseLost
 from tinyds.storage.mirror import Mirror

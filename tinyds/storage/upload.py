@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from io import BufferedReader, BytesIO
 from pathlib import Path
 
-from tinyds.files import unused_path, write_text
+from tinyds.core.files import unused_path, write_text
 from tinyds.storage import stamps
 from tinyds.storage.mirror import Mirror, files_in, remove_empty_folders
 from tinyds.storage.store import DamagedInCache, OutputKind, Store

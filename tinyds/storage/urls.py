@@ -11,8 +11,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tinyds.errors import UserError
-from tinyds.launcher import Launch
+from tinyds.core.errors import UserError
+from tinyds.runtime.launcher import Launch
 
 # By scheme, the variables that decide which store a bucket's name refers to.
 _ENDPOINT_VARIABLES = {
@@ -21,6 +21,11 @@ _ENDPOINT_VARIABLES = {
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
 _SCHEME = "|".join(_ENDPOINT_VARIABLES)
+
+# One slash is enough, since Path("s3://bucket") keeps only one. Colons allow for a chain, as in simplecache::s3://.
+_URL = re.compile(r"[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
+NOT_A_PATH = "it is a URL, and only a local path will do here. Give a local path"
+NOT_A_STORE = "it is a URL, but not of object storage. Give a local path, or text that starts s3://, gs:// or az://"
 
 
 def is_storage_url(name: object) -> bool:
@@ -117,3 +122,28 @@ def url_of(path: str | os.PathLike[str]) -> StorageUrl | None:
     """The URL that a name is, or that a path in the cache stands for."""
     name = with_urls(os.fspath(path))
     return StorageUrl.parse(name) if is_storage_url(name) else None
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(path)))
+
+
+def problem_with_location(name: str) -> str | None:
+    """Why a name is neither a path nor a usable URL in object storage."""
+    if is_storage_url(name):
+        return problem_with(name)
+    return NOT_A_STORE if is_url(name) else None
+
+
+def storage_url(name: str | os.PathLike[str]) -> StorageUrl | None:
+    """The place in object storage that an argument names, or None for a path. Any other URL is refused."""
+    if problem := problem_with_location(os.fspath(name)):
+        raise UserError(f"cannot use {os.fspath(name)}: {problem}.")
+    return StorageUrl.parse(os.fspath(name)) if is_url(name) else None
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """The path that an argument names. A URL is refused, where Path would make a folder's name of it."""
+    if is_url(path):
+        raise UserError(f"cannot use {os.fspath(path)}: {NOT_A_PATH}.")
+    return Path(path).expanduser()

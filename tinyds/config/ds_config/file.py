@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tinyds.config.layer import shown
-from tinyds.config.reading import is_comment, read_mapping
-from tinyds.config.values import unquoted
-from tinyds.errors import UserError, did_you_mean
+from tinyds.config.reading import is_comment, read_mapping, unquoted
+from tinyds.core.errors import UserError, did_you_mean
+from tinyds.core.formatting import shown
 
 
 @dataclass(frozen=True)

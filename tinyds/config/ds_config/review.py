@@ -6,7 +6,7 @@ from typing import Any
 
 from tinyds.config.ds_config.file import DsConfig, unknown_key, without_autos
 from tinyds.config.ds_config.keys import LENIENT_BLOCKS, RULES, Fate, KeyRule, keys_inside
-from tinyds.config.layer import shown
+from tinyds.core.formatting import shown
 
 
 class KeyReview:

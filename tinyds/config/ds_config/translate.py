@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from tinyds.config.ds_config.file import DsConfig, refuse_unknown_keys, without_autos
-from tinyds.config.layer import Layer, shown
-from tinyds.config.values import unquoted
-from tinyds.errors import UserError
+from tinyds.config.layer import Layer
+from tinyds.config.reading import unquoted
+from tinyds.core.errors import UserError
+from tinyds.core.formatting import shown
 
 LARGEST_SCALE_POWER = 127  # of two, in an fp32 loss
 

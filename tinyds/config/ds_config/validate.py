@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tinyds.errors import UserError, first_line
+from tinyds.core.errors import UserError, first_line
 
 # If MLflow is installed, DeepSpeed's autotuner imports it, which takes seconds. A None makes that import fail.
 _is_hidden = sys.modules.setdefault("mlflow", None) is None  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""What every package may use: errors, refusals, the console, atomic files and locks."""

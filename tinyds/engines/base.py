@@ -1,0 +1,154 @@
+"""The interface of every engine, and all that they share. The unit of work is a whole optimizer step."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from tinyds.core.errors import TinydsError
+from tinyds.core.heartbeat import heartbeat
+from tinyds.data.loader import StepBatch
+from tinyds.data.order import keyed_number
+from tinyds.engines.inference import Inference
+from tinyds.engines.readout import Reading, Readout
+from tinyds.models.objective import Objective
+from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.optimizer import Optimizer
+from tinyds.optim.scaler import LossScale, LossScaling
+from tinyds.runtime.distributed import World
+from tinyds.runtime.hardware import seed_generators
+from tinyds.runtime.sharding import Collected, Piece, Sharding
+
+_SAVE_ROUND_ELEMENTS = 1 << 24  # for each rank. It bounds the device memory that a save takes
+
+StateTensor = tuple[str, str | None, torch.Tensor]  # a parameter's name, its moment's name or None, and the tensor
+
+
+@dataclass(frozen=True)
+class StepRules:
+    """What every engine needs in order to turn a batch into an update."""
+
+    roles: Mapping[str, str]  # each parameter's, which decides its group in the optimizer
+    buffers: tuple[str, ...]  # those that are saved
+    hyperparameters: Hyperparameters
+    precision: str
+    loss_scaling: LossScaling
+    seed: int
+
+
+@dataclass(frozen=True)
+class StepResult:
+    reading: Reading
+    learning_rate: float
+    loss_scale_can_fall: bool  # if so, a skipped step is fp16's ordinary search for a scale, and not a divergence
+
+
+class Engine(Inference, ABC):
+    """A subclass shards the model, says which pieces this rank holds, and computes gradients."""
+
+    _objective: Objective
+
+    def __init__(self, module: torch.nn.Module, rules: StepRules, world: World) -> None:
+        super().__init__(module, world)
+        self.rules = rules
+        self.sharding = Sharding(self._pieces(), world)
+        self.optimizer = Optimizer(self.sharding, rules.roles, rules.hyperparameters, rules.precision)
+        self.loss_scale = LossScale(value=rules.loss_scaling.loss_scale) if rules.precision == "fp16" else None
+        self._has_stepped = False
+
+    @abstractmethod
+    def _pieces(self) -> dict[str, Piece]:
+        """This rank's piece of each parameter, as a view of the storage that the library uses now."""
+
+    @abstractmethod
+    def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
+        """Accumulate, reduce, unscale and clip the gradients, and update the weights if they are finite."""
+
+    def _publish_weights(self) -> None:
+        """Bring any working copy of the weights up to date, after the pieces were written to."""
+
+    def close(self) -> None:
+        """Undo whatever would outlive the run."""
+
+    def train_step(self, step: int, batch: StepBatch, learning_rate: float, readout: Readout) -> StepResult:
+        """Take one optimizer step, or skip it if its gradient is not finite."""
+        # Seeding each step afresh leaves no generator state for a checkpoint to carry.
+        seed_generators(self.world.device, keyed_number(self.rules.seed, "dropout", step, self.world.rank))
+        reading = self._step(batch, learning_rate, self.loss_scale.value if self.loss_scale else 1.0, readout)
+        skipped = reading.grad_norm is None
+        if not skipped:
+            self.optimizer.updates += 1
+        if not self._has_stepped:
+            self._check_pieces_are_live()
+            self._has_stepped = True
+
+        loss_scale_can_fall = False
+        if self.loss_scale:
+            loss_scale_can_fall = self.loss_scale.can_fall(self.rules.loss_scaling)
+            self.loss_scale.update(skipped, self.rules.loss_scaling)
+        return StepResult(reading, learning_rate, loss_scale_can_fall)
+
+    def _tokens_per_rank(self, batch: StepBatch) -> float:
+        """What a summed loss is divided by. The libraries then average over the ranks, which gives the global mean."""
+        return batch.scored_tokens / self.world.size
+
+    def _check_pieces_are_live(self) -> None:
+        """Stop if the library has moved the weights, as it might while it sets itself up during the first step.
+
+        The optimizer would then update, and checkpoints would save, memory that the model no longer reads.
+        """
+        for name, live in self._pieces().items():
+            ours = self.sharding.pieces[name]
+            if live.span != ours.span or (live.span and live.weight.data_ptr() != ours.weight.data_ptr()):
+                raise weights_moved(name)
+
+    def state(self) -> Iterator[StateTensor]:
+        """This rank's share of the weights and optimizer state, as copies of whole tensors on the host.
+
+        It is assembled in rounds. In each, all ranks get about as much, and copy it to their hosts at the same time.
+        """
+        for tensors in self._rounds_of_state():
+            wholes = self.sharding.collect(list(tensors.values()))
+            owned = [key for key, tensor in tensors.items() if tensor.owner == self.world.rank]
+            for (name, moment), whole in zip(owned, wholes, strict=True):
+                yield name, moment, whole.cpu()
+        for name in self.rules.buffers if self.world.leads else ():  # every rank has them whole
+            buffer = self._objective.model.get_buffer(name)
+            yield name, None, buffer.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+    def _rounds_of_state(self) -> list[dict[tuple[str, str | None], Collected]]:
+        rounds: defaultdict[int, dict[tuple[str, str | None], Collected]] = defaultdict(dict)
+        loads = [0] * self.world.size
+        for name, first_owner in self.sharding.balanced_owners().items():
+            for turn, (moment, local) in enumerate(self._state_of(name).items()):
+                owner = (first_owner + turn) % self.world.size  # spreads a large embedding's three tensors
+                rounds[loads[owner] // _SAVE_ROUND_ELEMENTS][name, moment] = Collected(name, local, owner)
+                loads[owner] += self.sharding.pieces[name].shape.numel()
+        return [rounds[number] for number in sorted(rounds)]
+
+    @torch.no_grad()
+    def restore(self, state: Iterable[StateTensor]) -> None:
+        """Load weights and optimizer state. Every rank is given every whole tensor in turn, and keeps its piece."""
+        for name, moment, whole in state:
+            heartbeat.beat()  # drawing a large model's first weights takes minutes
+            if name in self.sharding.pieces:
+                self._state_of(name)[moment].copy_(self.sharding.pieces[name].of(whole))
+            else:  # a buffer, whose size may have changed in training
+                buffer = self._objective.model.get_buffer(name)
+                buffer.data = whole.to(buffer, copy=True)
+        self._publish_weights()
+
+    def _state_of(self, name: str) -> dict[str | None, torch.Tensor]:
+        """This rank's piece of a parameter, under None, and of each of its moments."""
+        state: dict[str | None, torch.Tensor] = {None: self.sharding.pieces[name].weight}
+        state.update(self.optimizer.moments[name].items())
+        return state
+
+
+def weights_moved(name: str) -> TinydsError:
+    return TinydsError(
+        f"the engine's library moved the storage of {name}, so updates would not reach the model. Install the "
+        "releases of torch and deepspeed in constraints.txt, or choose another training.engine."
+    )

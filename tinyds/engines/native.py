@@ -1,0 +1,205 @@
+"""PyTorch's own engines: one plain process, DDP and FSDP2."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tinyds.data.loader import StepBatch
+from tinyds.engines.base import Engine, StepRules
+from tinyds.engines.casts import weights_cast
+from tinyds.engines.readout import Reading, Readout
+from tinyds.models.objective import Objective
+from tinyds.models.skeleton import blocks_of, head_of, outside_blocks, replace_storage
+from tinyds.runtime.distributed import World
+from tinyds.runtime.hardware import DTYPES
+from tinyds.runtime.sharding import Piece
+
+_GROUP_PARAMETERS = 25e6  # each FSDP group costs the host time in every micro-batch, and a small message is a slow one
+
+
+class _NativeEngine(Engine):
+    """The step of all three. PyTorch leaves accumulation, loss scaling and clipping to the caller."""
+
+    def _reducing(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of one micro-batch, which decides whether its backward pass exchanges gradients."""
+        return contextlib.nullcontext()
+
+    def _local(self, tensor: Any) -> torch.Tensor:
+        """This rank's piece of a parameter or a gradient."""
+        return tensor.detach().view(-1)
+
+    def _working_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """The context of a step's forward and backward passes, in which any 16-bit copy of the weights is made."""
+        return contextlib.nullcontext()
+
+    def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
+        losses = []
+        with self._objective.one_step(batch.scored_share), self._working_weights():
+            for number, micro_batch in enumerate(batch.micro_batches, 1):
+                with self._reducing(is_last=number == len(batch.micro_batches)):
+                    with self._autocast():
+                        loss = self.module(*micro_batch) / self._tokens_per_rank(batch)
+                    (loss * loss_scale).backward()
+                losses.append(loss.detach())
+
+        gradients = self._take_gradients()
+        if readout.statistics:
+            readout.statistics.observe(gradients, loss_scale)
+        # This is the step's one wait for the device: the host must know whether to skip the update.
+        squared_norm = self._squared_norm(gradients) / loss_scale**2
+        reading = readout.read(torch.stack(losses).sum(), squared_norm, self._objective.tally, self.world)
+        if reading.grad_norm is not None:
+            factor = self._clip_factor(reading.grad_norm) / loss_scale
+            if factor != 1:
+                torch._foreach_mul_(list(gradients.values()), factor)
+            self.optimizer.update(gradients, learning_rate)
+        return reading
+
+    def _clip_factor(self, norm: float) -> float:
+        max_norm = self.rules.hyperparameters.max_grad_norm
+        return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
+
+    def _take_gradients(self) -> dict[str, torch.Tensor]:
+        """Take this rank's piece of each gradient off its parameter."""
+        gradients = {}
+        for name, parameter in self._objective.model.named_parameters():
+            gradients[name] = self._local(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+            parameter.grad = None
+        return gradients
+
+    def _squared_norm(self, gradients: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """This rank's part of the gradient's squared norm."""
+        counted = [gradient for name, gradient in gradients.items() if name in self.sharding.counted]
+        if self.world.device.type == "cuda" and counted:
+            return torch.nn.utils.get_total_norm(counted).double().square()
+        # On a CPU, dot is quicker than norm, and loses fewer digits on an embedding.
+        zero = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        return sum((gradient.dot(gradient) for gradient in counted), zero)
+
+
+class ReplicatedEngine(_NativeEngine):
+    """Whole fp32 weights on every rank, under autocast: one plain process, or DDP."""
+
+    def __init__(self, objective: Objective, rules: StepRules, world: World, ddp: bool) -> None:
+        replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape, device=world.device))
+        self._objective = objective.to(world.device)
+        module: torch.nn.Module = objective
+        self._settings_to_undo = contextlib.ExitStack()
+        if ddp:
+            objective.expect_gradients_to_be_exchanged()
+            # Every rank has the same weights and buffers, so none need be broadcast.
+            module = DistributedDataParallel(
+                objective, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+            # Gradients are exchanged between the blocks anyway, so cutting each block's graph at buckets gains nothing.
+            self._settings_to_undo.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
+        super().__init__(module, rules, world)
+
+    def _pieces(self) -> dict[str, Piece]:
+        parameters = self._objective.model.named_parameters()
+        return {name: Piece(parameter.shape, 0, self._local(parameter)) for name, parameter in parameters}
+
+    def _reducing(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self.module, DistributedDataParallel) and not is_last:
+            return self.module.no_sync()
+        return contextlib.nullcontext()
+
+    def _working_weights(self) -> contextlib.AbstractContextManager[Any]:
+        if self.rules.precision == "fp32" or self._objective.is_own:  # which may use a layer in fp32
+            return contextlib.nullcontext()
+        model = self._objective.model
+        fused_head = head_of(model) if self._objective.head else None  # the loss casts that one
+        modules = [module for module in model.modules() if module is not fused_head]
+        return weights_cast(modules, DTYPES[self.rules.precision])
+
+    def close(self) -> None:
+        self._settings_to_undo.close()
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.rules.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.world.device.type, DTYPES[self.rules.precision])
+
+
+class FsdpEngine(_NativeEngine):
+    """Each parameter's rows are sharded over `shard_size` ranks, and replicated across such groups of ranks."""
+
+    def __init__(
+        self, objective: Objective, rules: StepRules, world: World, shard_size: int, reshard_after_forward: bool
+    ) -> None:
+        self._objective = objective
+        self._reshard_after_forward = reshard_after_forward
+        replicas = world.size // shard_size
+        mesh = init_device_mesh(world.device.type, (replicas, shard_size), mesh_dim_names=("replica", "shard"))
+        self._shard_mesh = mesh["shard"]
+        objective.expect_weights_in(DTYPES[rules.precision])
+        objective.expect_gradients_to_be_exchanged()
+        # FSDP2 cannot shard a scalar, so every rank keeps those whole.
+        self._scalars = [parameter for parameter in objective.parameters() if parameter.ndim == 0]
+        options: dict[str, Any] = {
+            "ignored_params": set(self._scalars),
+            "mesh": mesh if replicas > 1 else self._shard_mesh,
+            "mp_policy": MixedPrecisionPolicy(DTYPES[rules.precision], torch.float32, cast_forward_inputs=False),
+        }
+        # Memory that is never written takes no room, and FSDP keeps only this rank's rows of it, a block at a time.
+        replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape))
+        replace_storage(self._scalars, lambda scalar: torch.empty((), device=world.device))
+        # Resharding is for saving memory, so there each block is gathered alone.
+        for group in _groups_of_blocks(objective, 0 if reshard_after_forward else _GROUP_PARAMETERS):
+            fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
+        fully_shard(objective, reshard_after_forward=False, **options)
+        super().__init__(objective, rules, world)
+
+    def _pieces(self) -> dict[str, Piece]:
+        pieces = {}
+        for name, parameter in self._objective.model.named_parameters():
+            if parameter.ndim == 0:
+                pieces[name] = Piece(parameter.shape, 0, self._local(parameter))
+                continue
+            rows_per_rank = math.ceil(len(parameter) / self._shard_mesh.size())
+            first_row = min(len(parameter), self._shard_mesh.get_local_rank() * rows_per_rank)
+            pieces[name] = Piece(parameter.shape, first_row * parameter.shape[1:].numel(), self._local(parameter))
+        return pieces
+
+    def _local(self, tensor: Any) -> torch.Tensor:
+        return (tensor.detach().to_local() if tensor.ndim else tensor.detach()).view(-1)
+
+    def _take_gradients(self) -> dict[str, torch.Tensor]:
+        if self._scalars:
+            local = [torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in self._scalars]
+            means = self.world.sum(torch.stack(local)) / self.world.size
+            for scalar, mean in zip(self._scalars, means, strict=True):
+                scalar.grad = mean
+        return super()._take_gradients()
+
+    @contextlib.contextmanager
+    def _reducing(self, is_last: bool) -> Iterator[None]:
+        module: Any = self.module
+        if self._reshard_after_forward:
+            module.set_requires_all_reduce(is_last)  # between replicas; the shards still reduce on every micro-batch
+        else:
+            module.set_requires_gradient_sync(is_last)
+            module.set_reshard_after_backward(is_last)
+        yield
+
+
+def _groups_of_blocks(objective: Objective, parameters_per_group: float) -> Iterator[list[torch.nn.Module]]:
+    """Runs of blocks that FSDP gathers and reduces together. The root's group takes all that are left."""
+    blocks = blocks_of(objective.model)
+    uses = Counter(parameter for block in blocks for parameter in block.parameters())
+    uses.update(outside_blocks(objective.model))
+    group: list[torch.nn.Module] = []
+    for block in blocks:
+        if any(uses[parameter] > 1 for parameter in block.parameters()):  # tied blocks must share a group
+            continue
+        group.append(block)
+        if sum(parameter.numel() for member in group for parameter in member.parameters()) >= parameters_per_group:
+            yield group
+            group = []

@@ -1,0 +1,147 @@
+"""DeepSpeed ZeRO, through its public interface. It shards, reduces, unscales and clips; the update itself is ours."""
+
+import os
+from collections import defaultdict
+
+import deepspeed
+import torch
+
+from tinyds.config.batch import Batch
+from tinyds.config.ds_config.resolve import ZeroConfig
+from tinyds.data.loader import StepBatch
+from tinyds.engines.base import Engine, StepRules, weights_moved
+from tinyds.engines.readout import Reading, Readout
+from tinyds.engines.zero.accumulation import LocalGradients
+from tinyds.engines.zero.internals import (
+    Location,
+    OptimizerAdapter,
+    ZeroInternals,
+    forget_process_group,
+    gradients_reduced_as_they_appear,
+)
+from tinyds.models.objective import Objective
+from tinyds.models.skeleton import blocks_of, replace_storage
+from tinyds.optim.statistics import GradientStatistics
+from tinyds.runtime.distributed import World
+from tinyds.runtime.hardware import DTYPES
+from tinyds.runtime.sharding import Piece
+
+
+def deepspeed_runs_fp16() -> bool:
+    return bool(deepspeed.get_accelerator().is_fp16_supported())
+
+
+class ZeroEngine(Engine):
+    """With `once_per_step`, micro-batches add up on each rank, and DeepSpeed is shown a step as a single one."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        rules: StepRules,
+        world: World,
+        zero: ZeroConfig,
+        batch: Batch,
+        once_per_step: bool,
+        verbose: bool,
+    ) -> None:
+        deepspeed.utils.logging.set_log_level_from_string("info" if verbose else "error")
+        self._objective = objective
+        self._shapes = {name: parameter.shape for name, parameter in objective.model.named_parameters()}
+        self._stock_linear = torch.nn.functional.linear  # ZeRO-3 replaces it for the whole process
+        self._local_rank = os.environ.get("LOCAL_RANK")
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it, even with no launcher
+        if world.device.type == "cuda":  # it takes that for the GPU's number, which is 0 where a rank sees only its own
+            os.environ["LOCAL_RANK"] = str(world.device.index)
+        deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+
+        config = zero.for_deepspeed(Batch(batch.micro, 1, batch.ranks) if once_per_step else batch)
+        dtype = DTYPES[rules.precision]
+        objective.expect_weights_in(dtype)
+        objective.expect_gradients_to_be_exchanged()
+        # Memory that is never written takes no room, and ZeRO-3 partitions it one parameter at a time.
+        replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape, dtype=dtype))
+        if zero.stage == 3:
+            for block in blocks_of(objective.model):  # one gather for each block, and no hooks inside a compiled one
+                deepspeed.utils.set_z3_leaf_module(block, True)
+            deepspeed.zero.Init(module=objective, config_dict_or_path=config, dtype=dtype)
+            objective.to(world.device)  # moves the buffers
+        adapter = OptimizerAdapter(objective.parameters(), self._update_partition)
+        with gradients_reduced_as_they_appear():
+            self._deepspeed, zero_optimizer, *_ = deepspeed.initialize(
+                model=objective, optimizer=adapter, config=config
+            )
+        self._internals = ZeroInternals(zero_optimizer, zero.stage, world.rank)
+
+        self._layout: dict[torch.Tensor, dict[str, slice]] = defaultdict(dict)  # each partition's pieces, by name
+        for name, location in self._locations().items():
+            self._layout[location.partition][name] = location.in_partition
+        for partition in self._layout:
+            partition.detach().zero_()  # for the padding between the pieces, which nothing else writes
+        self._once_per_step = once_per_step
+        self._accumulation_dtype = DTYPES[zero.accumulation_precision]
+        # These belong to the step in progress. DeepSpeed calls back for the update, so they cannot be arguments.
+        self._learning_rate = 0.0
+        self._statistics: GradientStatistics | None = None
+        super().__init__(self._deepspeed, rules, world)
+
+    def _locations(self) -> dict[str, Location]:
+        locations = {}
+        for name, parameter in self._objective.model.named_parameters():
+            location = self._internals.locate(parameter, self._shapes[name].numel())
+            if location is None:
+                raise weights_moved(name)
+            locations[name] = location
+        return locations
+
+    def _pieces(self) -> dict[str, Piece]:
+        return {
+            name: Piece(self._shapes[name], start, partition.detach()[in_partition])
+            for name, (partition, in_partition, start) in self._locations().items()
+        }
+
+    def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
+        self._learning_rate = learning_rate
+        self._statistics = readout.statistics
+        self._internals.set_loss_scale(loss_scale)
+        local = LocalGradients(self._objective.parameters(), self._accumulation_dtype)
+        losses = []
+        with self._objective.one_step(batch.scored_share):
+            for number, micro_batch in enumerate(batch.micro_batches, 1):
+                if self._once_per_step and number < len(batch.micro_batches):
+                    loss = self._objective(*micro_batch) / self._tokens_per_rank(batch)
+                    local.add(loss * loss_scale)
+                else:
+                    loss = self._deepspeed(*micro_batch) / self._tokens_per_rank(batch)
+                    with local.joined_to(loss) as joined:
+                        self._deepspeed.backward(joined, scale_wrt_gas=False)
+                    self._deepspeed.step()  # does nothing until the last micro-batch
+                losses.append(loss.detach())
+        # Every rank has the whole norm, so each contributes an equal part of its square.
+        squared_norm = self._internals.gradient_norm(self.world.device).double().square() / self.world.size
+        return readout.read(torch.stack(losses).sum(), squared_norm, self._objective.tally, self.world)
+
+    def _update_partition(self, partition: torch.Tensor) -> None:
+        """Update the pieces in one partition. DeepSpeed calls this, once the gradients are unscaled and clipped."""
+        if partition not in self._layout:
+            raise weights_moved("a ZeRO partition")
+        assert partition.grad is not None
+        gradients = {name: partition.grad[place] for name, place in self._layout[partition].items()}
+        if self._statistics:
+            self._statistics.observe(gradients, self._clipped_by(partition.device))
+        self.optimizer.update(gradients, self._learning_rate)
+
+    def _clipped_by(self, device: torch.device) -> torch.Tensor | float:
+        max_norm = self.rules.hyperparameters.max_grad_norm
+        return (max_norm / (self._internals.gradient_norm(device) + 1e-6)).clamp(max=1) if max_norm else 1.0
+
+    def _publish_weights(self) -> None:
+        self._internals.refresh_working_weights()
+
+    def close(self) -> None:
+        self._deepspeed.destroy()
+        torch.nn.functional.linear = self._stock_linear
+        forget_process_group()
+        if self._local_rank is None:
+            del os.environ["LOCAL_RANK"]
+        else:
+            os.environ["LOCAL_RANK"] = self._local_rank

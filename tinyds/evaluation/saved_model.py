@@ -1,0 +1,113 @@
+"""Scores a saved model, ours or anybody's, with the code that scores a model during training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tinyds.config.batch import MICRO_BATCH_TOKENS
+from tinyds.config.schema import DataSettings
+from tinyds.core import console
+from tinyds.core.allow import Guard
+from tinyds.core.errors import UserError
+from tinyds.data.boundaries import document_start_id
+from tinyds.data.checks import sequence_length, tokenizer_of
+from tinyds.data.loader import Batcher
+from tinyds.data.packed import Corpus
+from tinyds.data.task_tokens import encode_task
+from tinyds.data.tasks import read_tasks
+from tinyds.engines.inference import Inference
+from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
+from tinyds.evaluation.tasks import TaskScorer
+from tinyds.kernels.attention import Attention
+from tinyds.models.checks import check_conversations_stay_apart, check_models_tokenizer
+from tinyds.models.config import ModelConfig, context_of
+from tinyds.models.objective import Objective
+from tinyds.models.probe import Traits
+from tinyds.models.saved import SavedModel, open_model
+from tinyds.runs.locate import locate_model, run_of
+from tinyds.runs.model_tokenizer import open_models_tokenizer
+from tinyds.runtime.distributed import World
+from tinyds.runtime.hardware import fast_matrix_products
+from tinyds.storage.urls import with_urls
+
+_WITHOUT_THE_NEW_TOKENS = (
+    "Its chat template added tokens, which a model gains when it is tuned. That run's evaluation at step 0 is the "
+    "untuned model's."
+)
+
+
+def score_model(
+    model: str | Path,
+    data: str | Path | None,
+    split: str | None,
+    task_sources: Sequence[str],
+    seq_len: int | None,
+    best: bool,
+    trust_remote_code: bool,
+    guard: Guard,
+    world: World,
+) -> dict[str, Any]:
+    """Score a model on tasks, on a split, or on both. With tasks, a split is scored only if it or data is named."""
+    source = locate_model(model, best)
+    tasks = read_tasks(task_sources)
+    saved = open_model(source, trust_remote_code, guard)
+    traits = saved.traits()
+    attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
+    inference = Inference(Objective(saved.model, traits.head, attention).to(world.device), world)
+    batch_tokens = MICRO_BATCH_TOKENS if traits.head and world.device.type == "cuda" else SMALL_BATCH_TOKENS
+
+    results: dict[str, Any] = {"model": with_urls(source)}
+    with fast_matrix_products(world.device, tf32=False):
+        if data or split or not tasks:
+            results |= _score_split(
+                inference, source, saved.config, traits, data, split or "validation", seq_len, batch_tokens, guard
+            )
+        if tasks:
+            context = _task_context(saved, seq_len)
+            tokenizer, _ = open_models_tokenizer(source)
+            encoded = [encode_task(task, tokenizer, context, saved.config.vocab_size) for task in tasks]
+            results["tasks"] = TaskScorer(inference, traits, "fp32", context, batch_tokens).results(encoded)
+    return results
+
+
+def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:
+    """The most tokens that a task's item may take."""
+    limit = context_of(saved.config)
+    if seq_len and limit and seq_len > limit:
+        raise UserError(f"--seq-len {seq_len} is longer than the model's context of {limit:,}. Shorten it.")
+    return seq_len or saved.context
+
+
+def _score_split(
+    model: Inference,
+    source: str,
+    config: ModelConfig,
+    traits: Traits,
+    data: str | Path | None,
+    split: str,
+    seq_len: int | None,
+    batch_tokens: int,
+    guard: Guard,
+) -> dict[str, Any]:
+    """A run's model takes the run's data, sequence length and masking by default."""
+    run = run_of(source)
+    recorded = run.settings() if run else {}
+    corpus = Corpus(str(data) if data else recorded.get("data.path", DataSettings().path))
+    if not corpus.streams(split):
+        raise corpus.primary.missing_split(split)
+    tokenizer = tokenizer_of(corpus)
+    for warning in corpus.warnings:
+        console.warn(warning)
+    check_models_tokenizer(source, corpus.primary, tokenizer, guard)
+    if config.vocab_size < corpus.primary.manifest.vocab_size:
+        way_out = _WITHOUT_THE_NEW_TOKENS if corpus.primary.is_chat else "Pack it with the model's tokenizer."
+        raise UserError(f"{corpus.primary.path} has more token ids than {source}. {way_out}")
+    check_conversations_stay_apart(corpus.primary, traits, config.model_type)
+    asked = seq_len or recorded.get("data.seq_len")
+    seq_len = sequence_length(asked, seq_len is not None, corpus, context_of(config))
+
+    mask_after = corpus.primary.manifest.eos_id if recorded.get("data.mask_documents") else None
+    mask_before = None if mask_after is None else document_start_id(corpus, tokenizer)
+    world, rows = model.world, max(1, batch_tokens // seq_len)
+    batcher = Batcher(rows, seq_len, mask_after, world.device, world.rank, world.size, mask_before)
+    return evaluate_split(model, corpus, split, batcher) | {"split": split, "seq_len": seq_len}

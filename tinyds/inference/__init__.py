@@ -1,0 +1,1 @@
+"""Writing text with a saved model: continuing a prompt, and chat."""

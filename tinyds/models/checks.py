@@ -1,0 +1,38 @@
+"""Checks that packed data suits a model, for training and for `tinyds eval` alike."""
+
+from tinyds.core.allow import Guard
+from tinyds.core.errors import UserError
+from tinyds.data.checks import require_tokenizer
+from tinyds.data.packed import PackedFolder
+from tinyds.models.files import config_file_of
+from tinyds.models.probe import Traits
+from tinyds.tokenization.files import tokenizer_files
+from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, tokenizer_folder
+
+_MOST_SPARE_ROWS = 512  # by which models pad their vocabulary
+
+
+def check_conversations_stay_apart(folder: PackedFolder, traits: Traits, name: str) -> None:
+    if folder.is_chat and not traits.separates_documents:
+        raise UserError(
+            f"a {name} model would attend across the conversations that {folder.path} packs into each block. Choose "
+            "an architecture such as llama, qwen3 or gpt2, which keeps them apart by their position_ids."
+        )
+
+
+def check_models_tokenizer(model: str, data: PackedFolder, packed_with: Tokenizer, guard: Guard) -> None:
+    """Refuse data that was packed for another model. Weights with no tokenizer pass if their rows fit the data's."""
+    try:
+        its_own = open_tokenizer(model)
+    except UserError as error:
+        rows, ids = config_file_of(model).get("vocab_size"), data.manifest.vocab_size
+        if tokenizer_files(tokenizer_folder(model)):
+            problem = f"the data's tokenizer cannot be compared with the model's: {str(error).removesuffix('.')}"
+            guard.refuse("unchecked-tokenizer", problem, "Mend the model's tokenizer files")
+        elif isinstance(rows, int) and rows > ids + _MOST_SPARE_ROWS:
+            problem = f"{model} has no tokenizer, and {rows:,} token ids where {data.path} has {ids:,}"
+            guard.refuse("unchecked-tokenizer", problem, "Put its tokenizer beside it, and pack the text with that")
+        else:
+            guard.warn(f"{model} has no tokenizer, so the data's is taken for its own.")
+        return
+    require_tokenizer(model, its_own, data, packed_with)

@@ -1,0 +1,133 @@
+"""Builds a user's model, whole, with the weights that its constructor gives it."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from tinyds.core.errors import UserError, did_you_mean
+from tinyds.models.config import ModelConfig
+from tinyds.models.fields import converted
+from tinyds.models.own.code import Factory, ModelCode, users_traceback
+from tinyds.models.skeleton import Model
+
+_CONFIG_NAMES = {"config", "cfg", "args"}
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    """All that it takes to build the same model again."""
+
+    code: ModelCode
+    config: ModelConfig | None  # for a subclass of PreTrainedModel
+    arguments: Mapping[str, Any]  # for anything else
+    seed: int
+
+    def build(self) -> Model:
+        with _seeded(self.seed), users_traceback(f"building {self.code.reference}"):
+            model = self._call_factory()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"{self.code.reference} gave a {type(model).__name__}. It must give a torch.nn.Module.")
+        if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+            raise UserError(f"{self.code.reference} has lazy layers. State their sizes.")
+        _make_frozen_parameters_buffers(model.to("cpu").float())
+        if not list(model.parameters()):
+            raise UserError(f"{self.code.reference} has no parameters that can be trained.")
+        if model.train() is not model:
+            raise UserError(f"the train method of {type(model).__name__} must return self, as nn.Module's does.")
+        tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+        if others := [name for name in model.state_dict() if name not in tensors]:
+            raise UserError(f"{others[0]} is in the state dict, but is no parameter or buffer. Keep it in a buffer.")
+        return model
+
+    def _call_factory(self) -> Any:
+        factory, arguments = self.code.factory, copy.deepcopy(dict(self.arguments))
+        if self.config is not None:
+            return factory(copy.deepcopy(self.config))
+        settings_class = _dataclass_taken_by(factory)
+        return factory(settings_class(**arguments)) if settings_class else factory(**arguments)
+
+
+def config_class_of(factory: Any) -> Any:
+    """The config class of a subclass of PreTrainedModel. None for anything else."""
+    is_pretrained_model = inspect.isclass(factory) and issubclass(factory, PreTrainedModel)
+    return factory.config_class if is_pretrained_model else None
+
+
+def arguments_for(code: ModelCode, stated: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Check the stated keyword arguments, give them their declared types, and add `vocab_size` if that is taken."""
+    parameters = _parameters(_dataclass_taken_by(code.factory) or code.factory)
+    named = {
+        name: each for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    arguments = {"vocab_size": vocab_size} if "vocab_size" in named else {}
+    for name, value in stated.items():
+        if name not in named and not takes_any:
+            hint = did_you_mean(name, named) or f" It takes {', '.join(named) or 'none'}."
+            if named.keys() & _CONFIG_NAMES:
+                hint = (
+                    " If it is a field of the config, annotate that argument with its dataclass, or write a function."
+                )
+            raise UserError(f"model.{name} is not an argument of {code.reference}.{hint}")
+        arguments[name] = converted(value, _type_of(named[name])) if name in named else value
+    if missing := [name for name, each in named.items() if each.default is each.empty and name not in arguments]:
+        raise UserError(f"{code.reference} needs the argument {missing[0]}. Add model.{missing[0]}=VALUE.")
+    return arguments
+
+
+def _parameters(factory: Factory) -> Mapping[str, inspect.Parameter]:
+    with contextlib.suppress(NameError):  # an annotation that names something imported only for type checkers
+        return inspect.signature(factory, eval_str=True).parameters
+    return inspect.signature(factory).parameters
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    return type(parameter.default) if type(parameter.default) in (int, float) else Any
+
+
+def _dataclass_taken_by(factory: Factory) -> Any:
+    """The dataclass that is a factory's first argument: as annotated, or as in `GPT(config)` beside `GPTConfig`."""
+    first = next(iter(_parameters(factory).values()), None)
+    if first is None:
+        return None
+    candidates = [first.annotation, *get_args(first.annotation)]
+    if first.annotation is first.empty and first.name in _CONFIG_NAMES:
+        candidates = [getattr(sys.modules.get(factory.__module__), f"{getattr(factory, '__name__', '')}Config", None)]
+    return next(filter(dataclasses.is_dataclass, candidates), None)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed every generator that a constructor might draw from, so that all ranks build the same model."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _make_frozen_parameters_buffers(model: nn.Module) -> None:
+    """As buffers they keep their names and are saved, but no engine shards them and no optimizer has state for them."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if not parameter.requires_grad:
+                del module._parameters[name]
+                module._buffers[name] = parameter.detach()

@@ -1,0 +1,194 @@
+"""Imports the class or function that makes a user's model."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tinyds.core.errors import TinydsError, UserError, did_you_mean
+from tinyds.models.own.sources import file_of, imports_being_run, source_files
+
+Factory = Callable[..., Any]
+
+_PACKAGE = Path(__file__).parents[2]
+_loadings = itertools.count()
+_given: dict[tuple[str, str], Factory] = {}  # what `train(model=...)` was given, by name and digest of its source
+_being_imported: list[str] = []
+_last_import = contextlib.ExitStack()  # undoes it
+
+
+@dataclass(frozen=True)
+class ModelCode:
+    factory: Factory
+    reference: str  # FILE.py:NAME or package.module:NAME, as it is found from a folder that holds `files`
+    files: Mapping[str, bytes]  # by relative path. An installed package has none
+    first_file: Path | None = None
+    root: Path = Path()  # that `files` are relative to
+
+    def without_unused_files(self) -> "ModelCode":
+        """Drop the files that neither importing the model nor trying it has loaded. They may hold anything."""
+        needed = source_files(self.first_file, self.root, only_loaded=True) if self.first_file else {}
+        return dataclasses.replace(self, files={name: each for name, each in self.files.items() if name in needed})
+
+    def digests(self) -> dict[str, str]:
+        return {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+
+
+def load_code(reference: str, folder: Path | None = None) -> ModelCode:
+    """Run the code that `reference` names, which is relative to `folder`, or else to the working directory."""
+    location, _, name = reference.rpartition(":")
+    if not location or not name:
+        raise UserError(f"model.module cannot be {reference}: write FILE.py:NAME, or package.module:NAME.")
+    base = (folder or Path()).absolute()
+    is_file = location.endswith(".py")
+    path: Path | None
+    if is_file:
+        path = base / Path(location).expanduser()
+        if not path.is_file():
+            raise UserError(f"model.module names {location}, and there is no such file. Check the path.")
+        root, location = path.parent, path.name
+    else:
+        root, path = _find_module(location, base)
+    files = source_files(path, root) if path else {}
+    factory = _given.get((name, _digest(files)))
+    if factory is None and not is_importable(reference):
+        raise UserError(f"{name} was not defined at the top level of a file, so only its own program can build it.")
+    if factory is None:
+        with users_traceback(f"importing {location}"), imports_being_run():
+            _being_imported.append(location)
+            try:
+                module = _import(location, root, is_file)
+            finally:
+                _being_imported.pop()
+        factory = _attribute(module, name, location)
+    return ModelCode(factory, f"{location}:{name}", files, path, root)
+
+
+def reference_to(factory: Factory) -> str:
+    """The model.module that stands for a class or a function. In this process it gives that very object."""
+    named = factory.func if isinstance(factory, functools.partial) else factory
+    if not (inspect.isclass(named) or inspect.isroutine(named)):
+        raise UserError(
+            f"`model` must be a class or a function that builds the model, not a {type(factory).__name__}. Every rank "
+            "builds its own, under the run's seed."
+        )
+    module = sys.modules.get(named.__module__)
+    path = Path(getattr(module, "__file__", None) or "")
+    if path.is_file() and not _is_installed(path) and not getattr(module, "__package__", None):
+        location, files = str(path), source_files(path, path.parent)
+    else:
+        location = named.__module__
+        root, source = _find_module(location, Path().absolute())
+        files = source_files(source, root) if source else {}
+    name = named.__qualname__ if named is factory else f"<partial {named.__qualname__}>"
+    _given[name, _digest(files)] = factory
+    return f"{location}:{name}"
+
+
+def settings_for(factory: Factory) -> dict[str, Any]:
+    """The model settings that stand for a class or a function. A partial's plain keywords are settings too."""
+    if isinstance(factory, functools.partial) and not factory.args:
+        keywords = {f"model.{name}": value for name, value in factory.keywords.items()}
+        if all(isinstance(value, int | float | str | None) for value in keywords.values()):
+            return settings_for(factory.func) | keywords
+    return {"model.module": reference_to(factory)}
+
+
+def is_importable(reference: str) -> bool:
+    """Whether another process can find what a reference names, as it cannot a lambda or a notebook's class."""
+    return "<" not in reference.rpartition(":")[2] and not reference.startswith("__main__:")
+
+
+def refuse_if_importing() -> None:
+    if _being_imported:
+        raise UserError(
+            f"{_being_imported[-1]} starts training when it is imported for its model. Put that call under "
+            '`if __name__ == "__main__":`.'
+        )
+
+
+@contextlib.contextmanager
+def users_traceback(doing: str, advice: str = "") -> Iterator[None]:
+    """Turn an exception in the user's code into an error that shows its traceback, without tinyds's own frames."""
+    try:
+        yield
+    except TinydsError:
+        raise
+    except Exception as error:
+        report = traceback.TracebackException.from_exception(error)
+        frames = [frame for frame in report.stack if not _is_plumbing(frame)]
+        report.stack = traceback.StackSummary.from_list(frames)
+        raise UserError(f"{doing} failed.{advice}\n{''.join(report.format()).rstrip()}") from error
+
+
+def _is_plumbing(frame: traceback.FrameSummary) -> bool:
+    in_library = any(part in frame.filename for part in ("importlib", "contextlib", "torch/nn/modules/module.py"))
+    return in_library or Path(frame.filename).is_relative_to(_PACKAGE)
+
+
+def _find_module(name: str, base: Path) -> tuple[Path, Path | None]:
+    """The folder from which a module is imported, and its file unless it is installed. Nothing is run."""
+    parts = name.split(".")
+    for folder in (base, *(Path(entry).absolute() for entry in sys.path)):
+        if path := file_of(parts, folder):
+            return (base, None) if _is_installed(path) else (folder, path)
+    return base, None
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(_PACKAGE)
+
+
+def _import(location: str, root: Path, is_file: bool) -> types.ModuleType:
+    """Import afresh, because the last model's files may have had the same names, or may since have changed."""
+    _last_import.close()
+    known = set(sys.modules)
+    sys.path.insert(0, str(root))  # it stays, for imports inside the model's methods
+    _last_import.callback(_forget, root, known)
+    importlib.invalidate_caches()
+    if is_file:  # the folder becomes a package, so that relative imports work and the file may have any name
+        package = types.ModuleType(f"tinyds_model_{next(_loadings)}")
+        package.__path__ = [str(root)]
+        sys.modules[package.__name__] = package
+        location = f"{package.__name__}.{location.removesuffix('.py')}"
+    writes_none = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # which would land in a checkpoint
+    try:
+        return importlib.import_module(location)
+    finally:
+        sys.dont_write_bytecode = writes_none
+
+
+def _forget(root: Path, known: set[str]) -> None:
+    with contextlib.suppress(ValueError):
+        sys.path.remove(str(root))
+    for name in sys.modules.keys() - known:
+        is_local = not name.startswith("tinyds") and (root / name.partition(".")[0]).is_dir()
+        if is_local or (root / f"{name}.py").is_file():
+            del sys.modules[name]
+
+
+def _attribute(module: types.ModuleType, name: str, location: str) -> Factory:
+    try:
+        factory = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        callables = [each for each, value in vars(module).items() if callable(value)]
+        raise UserError(f"{location} defines no {name}.{did_you_mean(name, callables)}") from None
+    if not (inspect.isclass(factory) or inspect.isroutine(factory) or isinstance(factory, functools.partial)):
+        raise UserError(f"{name} in {location} is a {type(factory).__name__}. Name a class, or a function.")
+    return factory
+
+
+def _digest(files: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()

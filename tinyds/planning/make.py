@@ -1,0 +1,245 @@
+"""From the layered settings to a plan. Every mistake that can be found before a model is allocated is found here."""
+
+import dataclasses
+from collections.abc import Mapping
+from fractions import Fraction
+from types import MappingProxyType
+from typing import Any
+
+from tinyds.config.batch import Batch, count_steps, split_batch, token_budget, whole_steps
+from tinyds.config.ds_config.resolve import ZeroConfig, resolve_zero_config
+from tinyds.config.resolve import LENGTH_KEYS, Config, keeping_scaled_learning_rate
+from tinyds.config.schema import TrainingSettings
+from tinyds.core.allow import Guard
+from tinyds.core.errors import UserError
+from tinyds.data.boundaries import document_start_id
+from tinyds.data.checks import sequence_length, tokenizer_of
+from tinyds.data.packed import Corpus
+from tinyds.data.task_tokens import encode_task
+from tinyds.data.tasks import read_tasks
+from tinyds.models.checks import check_models_tokenizer
+from tinyds.models.config import context_of
+from tinyds.models.spec import ModelSpec
+from tinyds.planning import branch, checks, fitting, recipe
+from tinyds.planning.context import with_trained_context
+from tinyds.planning.held_out import held_out_streams
+from tinyds.planning.layout import Layout, Workload
+from tinyds.planning.model import plan_model, require_trust_in_a_record
+from tinyds.planning.plan import DERIVED, SETTINGS_PARTS, DataPlan, Plan, Start, layout_engine, usable_context
+from tinyds.planning.splitting import check_splitting
+from tinyds.runs.locate import branch_point, state_so_far
+from tinyds.runs.state import TrainerState
+from tinyds.runtime.hardware import Machine, choose_precision
+from tinyds.tokenization.tokenizer import Tokenizer
+
+_LENGTHS_IN_STEPS = ("warmup_steps", "decay_steps", "logging_steps", "eval_steps", "save_steps")
+
+
+def make_plan(config: Config, machine: Machine) -> Plan:
+    settings, training = config.settings, config.settings.training
+    corpus = Corpus(settings.data.path)
+    tokenizer = tokenizer_of(corpus, expected=settings.model.tokenizer_name)
+    saved = state_so_far(training.output_dir, training.resume_from_checkpoint)
+    if saved:
+        config = keeping_scaled_learning_rate(config, saved.settings)
+        training = config.settings.training
+    has_own_state = state_so_far(training.output_dir, branch_from=None) is not None
+    warnings = list(config.warnings)
+    guard = Guard(training.allow, warnings.append, has_begun=has_own_state)
+    model_guard = Guard(training.allow, warnings.append, has_begun=saved is not None)  # a branch has its parent's
+    for refusal in config.refusals:
+        guard.refuse(*refusal)
+    require_trust_in_a_record(config, has_own_state)
+
+    config = recipe.with_defaults_as_begun(config, saved)
+    config = recipe.with_context(config, saved)
+    config = with_trained_context(config, corpus, saved)
+    model = plan_model(config, corpus.primary, tokenizer, saved, model_guard)
+    data = _data(config, corpus, tokenizer, model)
+    seq_len = data.seq_len
+    context, vocabulary = usable_context(model, seq_len), model.config.vocab_size
+    tasks = tuple(encode_task(task, tokenizer, context, vocabulary) for task in read_tasks(training.eval_tasks))
+    start = _start(None if has_own_state else training.resume_from_checkpoint, saved, data, guard)
+    checks.check_data_settings(data, guard)
+    if saved and start.is_new_branch:
+        branch.check_repository(training, saved, guard)
+
+    engine = _engine(config, machine.ranks)
+    disabled = config.ds_config.disabled_precisions if config.ds_config else ()
+    precision = choose_precision(training.precision, machine.native_precision, disabled)
+    if training.precision == "auto" and precision != "fp32" and checks.rounds_its_alibi_bias(model):
+        precision = _precision_for_alibi(precision, model, saved, warnings)
+    zero, zero_warnings = _zero(config, engine, precision, model)
+    checks.check_ranks_run_alike(model, layout_engine(engine, zero), machine.ranks)
+    check_splitting(training.sequence_parallel_size, machine.ranks, model, data)
+
+    size, width = model.size, model.config.hidden_size
+    budget = token_budget(training, data.samples * seq_len, size.parameters, size.flops_per_token(seq_len))
+    config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)
+    config = recipe.with_chat_batch(config, data.samples)
+    kept = _batch_to_keep(saved, model, start)
+    batches = fitting.candidate_batches(split_batch(config, machine.ranks, seq_len, kept), seq_len, training, machine)
+    layouts = fitting.layouts_of(layout_engine(engine, zero), training, machine)
+    compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
+    workload = Workload(
+        model,
+        seq_len,
+        data.has_documents_apart,
+        precision,
+        training.optim,
+        training.gradient_checkpointing,
+        compiled,
+        machine,
+    )
+    checks.check_shard_size(layouts[0].shard_size, machine.ranks)
+    layout, batch = fitting.fit(workload, layouts, batches, machine)
+
+    config = recipe.with_warmup(config, _lengths(training, budget, batch, seq_len, start)["max_steps"], saved)
+    lengths = _lengths(config.settings.training, budget, batch, seq_len, start)
+    tokens_per_step = batch.size * seq_len
+    config = recipe.with_optimizer(config, tokens_per_step, lengths["max_steps"] * tokens_per_step, width, saved)
+    config = recipe.with_chat_learning_rate(config, width, saved)
+    config = recipe.with_tuning_rates(config, width, saved)
+    values = dict(config.settings.training) | batch.as_settings() | lengths
+    values |= _layout_settings(layout, training, machine)
+    values["engine"] = engine
+    values["precision"] = precision
+    values["torch_compile"] = compiled
+    if training.eval_on_start is None:
+        values["eval_on_start"] = bool(settings.model.pretrained)
+    parts = {name: _part(kind, values) for name, kind in SETTINGS_PARTS.items()}
+    warnings += zero_warnings + _batch_warnings(config, batch, kept, start)
+    if saved:
+        branch.check_learning_rate(config, parts["schedule"], saved, guard)
+    return Plan(
+        machine=machine,
+        model=model,
+        data=data,
+        start=start,
+        batch=batch,
+        seed=training.seed,
+        allow=tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted})),
+        zero=zero,
+        tasks=tasks,
+        origins=_origins(config, values),
+        stated=frozenset(filter(config.stated, config.sources)),
+        given=MappingProxyType(config.given()),
+        warnings=tuple(warnings),
+        **parts,
+    )
+
+
+def _data(config: Config, corpus: Corpus, tokenizer: Tokenizer, model: ModelSpec) -> DataPlan:
+    settings = config.settings.data
+    seq_len = sequence_length(settings.seq_len, config.stated("data.seq_len"), corpus, context_of(model.config))
+    mask_before = document_start_id(corpus, tokenizer) if settings.mask_documents else None
+    held_out = held_out_streams(settings.eval_path, corpus, tokenizer)
+    data = DataPlan(corpus, tokenizer, seq_len, settings.mask_documents, mask_before, settings.eval_path, held_out)
+    checks.check_data(data, model)
+    return data
+
+
+def _start(branch_from: str | None, saved: TrainerState | None, data: DataPlan, guard: Guard) -> Start:
+    """Where the run starts. A branch's new data must have its parent's tokenizer."""
+    start = branch.start_of(saved, branch_from, data)
+    if saved and start.is_new_branch and saved.data != data.corpus.identity():
+        parent = branch_point(start.lineage[-1].checkpoint).path
+        check_models_tokenizer(str(parent), data.corpus.primary, data.tokenizer, guard)
+    return start
+
+
+def _precision_for_alibi(native: str, model: ModelSpec, saved: TrainerState | None, notes: list[str]) -> str:
+    """fp32, unless the run began in 16 bits."""
+    if saved and saved.settings["training.precision"] != "fp32":
+        return native
+    notes.append(f"{model.name} would round its ALiBi bias to {native}, so it trains in fp32, which is slower.")
+    return "fp32"
+
+
+def _part(kind: Any, values: dict[str, Any]) -> Any:
+    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
+
+
+def _origins(config: Config, training: dict[str, Any]) -> Mapping[str, str]:
+    """Where each setting came from, given the final values of the training settings."""
+    origins = {key: config.origin(key) for key in config.settings.flat()}
+    for name, given in config.settings.training:
+        if training[name] != given:
+            origins[f"training.{name}"] = DERIVED
+    if config.settings.data.seq_len is None:
+        origins["data.seq_len"] = DERIVED
+    return MappingProxyType(origins)
+
+
+def _batch_to_keep(saved: TrainerState | None, model: ModelSpec, start: Start) -> int | None:
+    """The global batch of the run that is being resumed, if there is one."""
+    if saved is None or branch.model_changes(saved, model, start):
+        return None
+    return saved.settings["training.global_batch_size"]
+
+
+def _lengths(
+    training: TrainingSettings, budget: Fraction | None, batch: Batch, seq_len: int, start: Start
+) -> dict[str, Any]:
+    """The run's length and its intervals, in whole steps. A cooldown brings its own length and schedule."""
+    cooldown = branch.cooldown(training.cooldown_steps, start) if training.cooldown_steps else {}
+    steps = cooldown.get("max_steps") or training.max_steps or 0
+    if budget and not cooldown:
+        position = start.position
+        # Epochs are passes over the present data. The other lengths count every token since the first step.
+        is_in_epochs = not (training.max_tokens or training.max_flops or training.tokens_per_parameter)
+        spent = position.sample * seq_len if is_in_epochs else position.tokens
+        steps = position.step + max(0, count_steps(training, budget - spent, batch.size * seq_len))
+    length = {key.removeprefix("training."): None for key in LENGTH_KEYS} | {"max_steps": steps}
+    return length | {name: whole_steps(getattr(training, name), steps) for name in _LENGTHS_IN_STEPS} | cooldown
+
+
+def _batch_warnings(config: Config, batch: Batch, kept: int | None, start: Start) -> list[str]:
+    """Warn if a stated micro-batch has changed a preset's global batch, or has not changed that of a branch."""
+    training = config.settings.training
+    factors = (training.per_device_train_batch_size, training.gradient_accumulation_steps)
+    if start.is_new_branch and all(factors) and factors != (batch.micro, batch.accumulation):
+        return [f"the branch keeps its parent's global batch of {kept}. To change it, set training.global_batch_size."]
+    if kept or not training.per_device_train_batch_size or training.global_batch_size in (None, batch.size):
+        return []
+    return [
+        f"a micro-batch of {batch.micro} on {batch.data_ranks} data-parallel rank(s) does not divide the global batch "
+        f"of {training.global_batch_size} ({config.origin('training.global_batch_size')}), so that becomes "
+        f"{batch.size}."
+    ]
+
+
+def _zero(config: Config, engine: str, precision: str, model: ModelSpec) -> tuple[ZeroConfig | None, list[str]]:
+    if config.ds_config is None:
+        return None, []
+    if engine != "zero":
+        return None, [f"the engine is {engine}, so the ZeRO settings in {config.ds_config.origin} are unused."]
+    max_grad_norm = config.settings.training.max_grad_norm
+    return resolve_zero_config(config.ds_config, max_grad_norm, precision, model.config.hidden_size)
+
+
+def _layout_settings(layout: Layout, training: TrainingSettings, machine: Machine) -> dict[str, Any]:
+    """The settings that give a layout. Those of other engines stay as stated, or else take the least memory."""
+    stated_shard_size = machine.ranks_per_node if training.fsdp_shard_size == "node" else training.fsdp_shard_size
+    values = {
+        "fsdp_shard_size": stated_shard_size or machine.ranks,
+        "fsdp_reshard_after_forward": training.fsdp_reshard_after_forward is not False,
+        "zero_reduce_every_micro_batch": training.zero_reduce_every_micro_batch is not False,
+    }
+    if layout.family == "fsdp":
+        values["fsdp_shard_size"] = layout.shard_size
+        values["fsdp_reshard_after_forward"] = not layout.once_per_step
+    elif layout.family in ("z1", "z2"):
+        values["zero_reduce_every_micro_batch"] = not layout.once_per_step
+    return values
+
+
+def _engine(config: Config, ranks: int) -> str:
+    asked = config.settings.training.engine
+    if asked == "single" and ranks > 1:
+        raise UserError(f"engine single cannot run on {ranks} ranks. Set training.engine=auto.")
+    if asked != "auto":
+        return asked
+    if config.ds_config:
+        return "zero"
+    return "fsdp" if ranks > 1 else "single"

@@ -1,0 +1,282 @@
+"""From the model settings to the model of a plan, and the checks that it is the model that was asked for."""
+
+from pathlib import Path
+from typing import Any
+
+from tinyds.config.resolve import DEFAULT, Config
+from tinyds.config.schema import ModelSettings
+from tinyds.core.allow import Guard
+from tinyds.core.errors import UserError
+from tinyds.data.manifest import Manifest
+from tinyds.data.packed import PackedFolder
+from tinyds.models.checks import check_models_tokenizer
+from tinyds.models.config import ModelConfig, fields_of, model_config, recorded_config
+from tinyds.models.effects import ineffective
+from tinyds.models.fields import field_names
+from tinyds.models.files import check_class, needs_trust
+from tinyds.models.own.build import config_class_of
+from tinyds.models.own.code import ModelCode, is_importable, load_code
+from tinyds.models.own.saved import code_of, registered_code
+from tinyds.models.own.spec import own_model, own_spec
+from tinyds.models.pretrained import (
+    StoredWeights,
+    about_unused,
+    has_distinct_head,
+    listed,
+    load_into,
+    refuse_unused,
+    unused_weights,
+)
+from tinyds.models.skeleton import skeleton
+from tinyds.models.spec import ModelSpec
+from tinyds.runs.locate import locate_model
+from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.state import TrainerState
+from tinyds.storage.urls import is_storage_url, with_urls
+from tinyds.tokenization.tokenizer import Tokenizer, is_overruled_beside
+
+_IGNORED = "ignored-setting"
+
+
+def require_trust_in_a_record(config: Config, is_resumed: bool) -> None:
+    """Refuse to run code on the word of a run's config.yaml, since the run may be anybody's.
+
+    A run that you began yourself from that file, in a folder of your choice, goes on as it did.
+    """
+    model, sources = config.settings.model, config.sources
+    trust = sources.get("model.trust_remote_code")
+    if model.trust_remote_code and trust and not trust.is_record:
+        return
+    asking = [key for key in ("module", "trust_remote_code") if getattr(model, key) and f"model.{key}" in sources]
+    for record in filter(None, (sources[f"model.{key}"].record for key in asking)):
+        output_dir = RunFolder(config.settings.training.output_dir).path
+        is_chosen = config.stated("training.output_dir") and not sources["training.output_dir"].is_record
+        if not (
+            is_resumed and is_chosen and with_urls(str(output_dir.resolve())) != with_urls(str(record.resolve().parent))
+        ):
+            raise UserError(
+                needs_trust(str(record), f"its own code, {model.module or model.pretrained or model.config}")
+            )
+
+
+def plan_model(
+    config: Config, data: PackedFolder, tokenizer: Tokenizer, saved: TrainerState | None, guard: Guard
+) -> ModelSpec:
+    """The model, with `model.pretrained` resolved to the folder or Hub name that holds its weights."""
+    settings, recorded = config.settings.model, None
+    if settings.pretrained:
+        started_from = saved.settings["model.pretrained"] if saved else None
+        if saved and started_from and Path(started_from).is_relative_to(Path(settings.pretrained).expanduser()):
+            # The run has its own weights and config by now, so the folder that it started from may be gone.
+            source, recorded = started_from, saved.model
+            if is_storage_url(source) and saved.model.get("module"):  # whose code and arguments are read from there
+                source = locate_model(source)
+        else:
+            source = locate_model(settings.pretrained)
+            check_models_tokenizer(source, data, tokenizer, guard)
+            if saved:
+                _check_same_start(source, started_from, config, guard)
+        settings = settings.model_copy(update={"pretrained": source})
+    if code := _own_code(settings, is_recorded=bool(saved and recorded and not saved.model.get("module"))):
+        model = _own(config, settings, code, data, saved, guard)
+    else:
+        model = _stock(config, settings, recorded, data, saved, guard)
+    if not settings.pretrained and is_overruled_beside(model.config, data.tokenizer_path):
+        guard.refuse(
+            "other-tokenizer-class",
+            f"beside a {model.config.model_type} model, AutoTokenizer always uses that model's own tokenizer class, "
+            f"which works otherwise than {data.tokenizer_path}",
+            "Choose another model.model_type, such as qwen3 or llama, or pack the text with that model's own tokenizer",
+        )
+    return model
+
+
+def _stock(
+    config: Config,
+    settings: ModelSettings,
+    recorded: dict[str, Any] | None,
+    data: PackedFolder,
+    saved: TrainerState | None,
+    guard: Guard,
+) -> ModelSpec:
+    for name in ("blocks_module", "head_module"):
+        if getattr(settings, name):
+            guard.refuse(_IGNORED, f"model.{name} has no effect, because it is for a model.module", "Remove it")
+    built = model_config(settings, data.manifest, recorded)
+    if settings.pretrained and not recorded and not config.stated("model.tie_word_embeddings"):
+        began_tied = saved and saved.model.get("tie_word_embeddings")
+        if not began_tied and has_distinct_head(built, StoredWeights(settings.pretrained)):
+            built.tie_word_embeddings = False
+            guard.warn(f"{settings.pretrained} says that its head is tied, but holds a distinct one, which is kept.")
+    if (
+        saved
+        and not saved.model.get("module")
+        and _has_same_settings(settings, saved)
+        and saved.model["vocab_size"] >= data.manifest.vocab_size  # chat data may have added tokens
+        and (changes := saved.model_changes(fields_of(built)))
+    ):
+        built = recorded_config(saved.model)
+        guard.warn(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
+    model = ModelSpec.of(settings, built)
+    if not saved and (described_by := settings.pretrained or settings.config):
+        check_class(described_by, model.class_name, guard)
+    if not saved and settings.pretrained:
+        _check_unused_weights(model, settings.pretrained, data.manifest, guard)
+    _refuse_ineffective(config, model, data.manifest, recorded, saved, guard)
+    return model
+
+
+def _check_unused_weights(model: ModelSpec, source: str, data: Manifest, guard: Guard) -> None:
+    """Refuse to leave out weights of `source`, other than those that the user's own settings take away."""
+    asked_for = model.skeleton()
+    if unused := unused_weights(asked_for, source):
+        described = model_config(ModelSettings(pretrained=source), data)
+        if has_distinct_head(described, StoredWeights(source)):
+            described.tie_word_embeddings = False
+        never_used = set(unused_weights(skeleton(described, {}), source))
+        refuse_unused(asked_for, source, [name for name in unused if name in never_used], guard)
+        if dropped := [name for name in unused if name not in never_used]:
+            guard.warn(f"{about_unused(asked_for, source, dropped)}.")
+
+
+def _own_code(settings: ModelSettings, is_recorded: bool) -> ModelCode | None:
+    """The user's code that makes the model, if there is any. `is_recorded` says that a stock model is being resumed."""
+    if settings.module:
+        return load_code(settings.module)
+    if is_recorded:
+        return None
+    described_by = settings.pretrained or settings.config
+    return code_of(described_by, settings.trust_remote_code) if described_by else registered_code(settings.model_type)
+
+
+def _own(
+    config: Config,
+    settings: ModelSettings,
+    code: ModelCode,
+    data: PackedFolder,
+    saved: TrainerState | None,
+    guard: Guard,
+) -> ModelSpec:
+    settings = _settings_for(config_class_of(code.factory), settings, config)
+    own = own_model(settings, code, data.manifest, config.settings.training.seed)
+    seq_len = config.settings.data.seq_len or data.manifest.block_size
+    model = own_spec(settings, own, data.manifest.vocab_size, seq_len)
+    if own.config:
+        _refuse_ineffective(config, model, data.manifest, None, saved, guard)
+    if settings.pretrained and not saved:
+        built = model.skeleton()
+        missing, unused = load_into(built, settings.pretrained, may_lack=bool(settings.module))
+        refuse_unused(built, settings.pretrained, unused, guard)
+        if missing:
+            guard.warn(f"{settings.pretrained} lacks {listed(missing)}, which start as the constructor leaves them.")
+    _refuse_dependence_on_ranks(model, guard)
+    if not is_importable(code.reference):
+        guard.warn(
+            f"no other process can import {code.reference}, so `tinyds eval` and `generate` will not open this run. "
+            "Define the model at the top level of a file."
+        )
+    if settings.head_module and not model.traits.head:
+        guard.warn(f"the logits are not provably {settings.head_module}'s output, so the loss is not fused.")
+    if model.anatomy and not model.anatomy.blocks:
+        problem, way_out = f"no blocks were found in {model.name}", "Name them with model.blocks_module"
+        if config.settings.training.optim == "muon":
+            guard.refuse(
+                _IGNORED, f"{problem}, so Muon has nothing to train", f"{way_out}, or set training.optim=adamw"
+            )
+        else:
+            guard.warn(f"{problem}, so compiling and gradient checkpointing have nothing to act on. {way_out}.")
+    if saved and (changed := changed_source_files(model, saved)):
+        guard.warn(
+            f"the model's source has changed since step {saved.progress.step:,}: {', '.join(changed)}. That "
+            "checkpoint keeps the earlier version."
+        )
+    return model
+
+
+def changed_source_files(model: ModelSpec, saved: TrainerState) -> list[str]:
+    digests = model.own.code.digests() if model.own else {}
+    return sorted(name for name, digest in digests.items() if saved.source and saved.source.get(name) != digest)
+
+
+def _refuse_dependence_on_ranks(model: ModelSpec, guard: Guard) -> None:
+    consequence = "so the run would depend on the micro-batch and the number of ranks"
+    if not model.traits.auxiliary_loss_is_per_sequence:
+        problem = f"the auxiliary loss of {model.name} is not a mean over the sequences, {consequence}"
+        guard.refuse("rank-dependent", problem, "Compute it for each sequence, and return the mean")
+    if model.updated_buffers:
+        problem = f"{model.name} updates {listed(model.updated_buffers)} in its forward pass, {consequence}"
+        guard.refuse("rank-dependent", problem, "Make that a parameter, or keep it fixed")
+
+
+def _settings_for(kind: Any, settings: ModelSettings, config: Config) -> ModelSettings:
+    """Drop the model settings of defaults and presets, apart from the fields that the config class `kind` has.
+
+    The default model's small shape is kept only for transformers' own config classes, whose defaults are huge.
+    """
+    is_stock_kind = kind is not None and kind.__module__.startswith("transformers.")
+    fields = field_names(kind) - {"model_type"} if kind else set()
+    kept = {
+        name: value
+        for name, value in settings
+        if _is_stated(config, name) or (name in fields and (is_stock_kind or config.origin(f"model.{name}") != DEFAULT))
+    }
+    return ModelSettings(**kept)
+
+
+def _has_same_settings(settings: ModelSettings, saved: TrainerState) -> bool:
+    """Whether the command describes the model as it did before. If so, only a release can have changed the result."""
+    before = {key.removeprefix("model."): value for key, value in saved.settings.items() if key.startswith("model.")}
+    return not settings.config and ModelSettings(**before).model_dump(mode="json") == settings.model_dump(mode="json")
+
+
+def _check_same_start(source: str, started_from: str | None, config: Config, guard: Guard) -> None:
+    """Refuse to resume a run with another model.pretrained. The same weights in another place are no change."""
+    output_dir = config.settings.training.output_dir
+    if Path(with_urls(source)).resolve().is_relative_to(Path(output_dir).expanduser().resolve()):
+        return
+    if started_from:
+        try:
+            before = StoredWeights(locate_model(started_from))
+        except UserError:
+            guard.warn(
+                f"the run goes on from its own weights, so {source} is not read. It started from {started_from}."
+            )
+            return
+        if Path(source).resolve() == Path(started_from).resolve() or before.equal(StoredWeights(source)):
+            return
+    raise UserError(
+        f"cannot resume {output_dir}: it started from {started_from or 'random weights'}, and model.pretrained is now "
+        f"{source}. Put that back, or choose another training.output_dir."
+    )
+
+
+def _is_stated(config: Config, name: str) -> bool:
+    """Whether the user wrote a model setting, or any entry of it."""
+    return any(config.stated(key) for key in config.sources if f"{key}.".startswith(f"model.{name}."))
+
+
+def _refuse_ineffective(
+    config: Config,
+    model: ModelSpec,
+    data: Manifest,
+    recorded: dict[str, Any] | None,
+    saved: TrainerState | None,
+    guard: Guard,
+) -> None:
+    settings = model.settings
+    declared = {name: getattr(settings, name) for name in ModelSettings.model_fields}
+    extra = settings.model_extra or {}
+    stated = {name: value for name, value in extra.items() if _is_stated(config, name)}
+    unstated = {name: value for name, value in extra.items() if name not in stated}
+
+    own_kind = type(model.config) if model.own else None
+
+    def build(fields: dict[str, Any]) -> ModelConfig:
+        return model_config(ModelSettings(**declared, **unstated, **fields), data, recorded, own_kind)
+
+    problems = ineffective(stated, model.own.config if model.own else model.config, model.fields_read, build)
+    has_changed = saved and saved.settings["model.init_overrides"] != settings.init_overrides
+    if settings.init_overrides and _is_stated(config, "init_overrides") and (settings.pretrained or has_changed):
+        problems.append("model.init_overrides has no effect, because the run starts from saved weights")
+    if problems:
+        guard.refuse(_IGNORED, ". Also, ".join(problems), "Remove that")

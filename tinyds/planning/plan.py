@@ -1,0 +1,287 @@
+"""The plan: a run worked out in full. It is frozen, and it is the only copy of the settings that training reads.
+
+Nothing in it is still to be decided: there is no `auto`, and every length is in whole steps. None means only that
+something is absent, such as a time limit. Each value is in one part, under the name of its setting, and each piece of
+the trainer is given the part that it needs.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tinyds.config.batch import Batch
+from tinyds.config.ds_config.resolve import ZeroConfig
+from tinyds.config.schema import TrainingSettings
+from tinyds.data.packed import Corpus, TokenStream
+from tinyds.data.position import DataPosition
+from tinyds.data.task_tokens import EncodedTask
+from tinyds.engines.base import StepRules
+from tinyds.kernels.attention import Attention
+from tinyds.models.config import context_of
+from tinyds.models.spec import ModelSpec
+from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.scaler import LossScaling
+from tinyds.optim.schedule import Schedule
+from tinyds.planning.layout import Layout, Workload
+from tinyds.runs.state import Ancestor
+from tinyds.runtime.hardware import Machine
+from tinyds.storage.urls import with_urls
+from tinyds.tokenization.tokenizer import Tokenizer
+
+DERIVED = "derived"
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    corpus: Corpus
+    tokenizer: Tokenizer
+    seq_len: int
+    mask_documents: bool
+    mask_before: int | None = None  # the id that starts a document, if documents are masked and one does
+    eval_path: tuple[str, ...] = ()
+    held_out: Mapping[str, TokenStream] = dataclasses.field(default_factory=dict)  # what is scored there, by name
+
+    @property
+    def samples(self) -> int:
+        return self.corpus.samples(self.seq_len)
+
+    @property
+    def has_documents_apart(self) -> bool:
+        """Whether attention stays inside each document or conversation, in any of the training data."""
+        return self.mask_documents or any(folder.is_chat for folder in self.corpus.folders)
+
+    @property
+    def mask_after(self) -> int | None:
+        """The id that ends a document, if attention is to stay inside each one."""
+        return self.corpus.primary.manifest.eos_id if self.mask_documents else None
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the run began: at nothing, or at the checkpoint that it is a branch of."""
+
+    position: DataPosition
+    lineage: tuple[Ancestor, ...]
+    is_new_branch: bool  # whether it has no checkpoint of its own yet
+
+
+@dataclass(frozen=True)
+class Execution:
+    engine: str
+    precision: str
+    tf32: bool
+    torch_compile: bool
+    gradient_checkpointing: bool
+    fsdp_shard_size: int
+    fsdp_reshard_after_forward: bool
+    zero_reduce_every_micro_batch: bool
+
+
+@dataclass(frozen=True)
+class Stopping:
+    stop_at_step: int | None
+    max_minutes: float | None
+    stall_minutes: float | None
+    max_skipped_steps: int
+
+
+@dataclass(frozen=True)
+class Saving:
+    output_dir: str
+    resume_from_checkpoint: str | None
+    save_steps: int
+    save_best: bool
+    save_total_limit: int | None
+    keep_steps: int | None
+
+
+@dataclass(frozen=True)
+class Logging:
+    logging_steps: int
+    log_layer_norms: bool
+    report_to: tuple[str, ...]
+    run_name: str | None
+    profile_steps: tuple[int, int] | None
+    verbose: bool
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    eval_steps: int
+    eval_on_start: bool
+    eval_tasks: tuple[str, ...]
+    max_eval_tokens: int | None
+    sample_prompts: tuple[str, ...]
+    sample_tokens: int
+
+
+@dataclass(frozen=True)
+class Upload:
+    push_to_hub: bool
+    hub_model_id: str | None
+    hub_private_repo: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    model: ModelSpec
+    data: DataPlan
+    start: Start
+    batch: Batch
+    seed: int
+    allow: tuple[str, ...]  # the refusals that are lifted
+    schedule: Schedule
+    optimizer: Hyperparameters
+    loss_scaling: LossScaling
+    execution: Execution
+    zero: ZeroConfig | None  # when the engine is ZeRO
+    stopping: Stopping
+    saving: Saving
+    logging: Logging
+    evaluation: Evaluation
+    tasks: tuple[EncodedTask, ...]  # those of `evaluation`, read and tokenized
+    upload: Upload
+    origins: Mapping[str, str]  # where each `section.key` came from: a file, a preset, DERIVED and so on
+    stated: frozenset[str]  # the keys that the user wrote
+    given: Mapping[str, Any]  # the settings that were set, as they were written. They are only for showing
+    warnings: tuple[str, ...]
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.max_steps
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch.size * self.data.seq_len
+
+    @property
+    def epochs(self) -> float:
+        """Passes over the present data."""
+        return self.start.position.first_sample_of(self.steps + 1, self.batch.size) / self.data.samples
+
+    @property
+    def tokens(self) -> int:
+        return self.tokens_at(self.steps)
+
+    def tokens_at(self, step: int) -> int:
+        """The tokens trained on up to a step, those from before a branch included."""
+        return self.start.position.at(step, self.batch.size, self.data.seq_len).tokens
+
+    @property
+    def context(self) -> int | None:
+        return usable_context(self.model, self.data.seq_len)
+
+    @property
+    def step_rules(self) -> StepRules:
+        return StepRules(
+            self.model.roles, self.model.buffers, self.optimizer, self.execution.precision, self.loss_scaling, self.seed
+        )
+
+    @property
+    def flops(self) -> int:
+        """Of the whole run."""
+        return self.tokens * self.model.size.flops_per_token(self.data.seq_len)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(
+            self.model,
+            self.data.seq_len,
+            self.data.has_documents_apart,
+            self.execution.precision,
+            self.optimizer.optim,
+            self.execution.gradient_checkpointing,
+            self.execution.torch_compile,
+            self.machine,
+        )
+
+    @property
+    def layout(self) -> Layout:
+        execution = self.execution
+        engine = layout_engine(execution.engine, self.zero)
+        if engine == "ddp":
+            return Layout(engine, 1, once_per_step=True)
+        if engine == "fsdp":
+            return Layout(engine, execution.fsdp_shard_size, not execution.fsdp_reshard_after_forward)
+        return Layout(
+            engine, self.batch.ranks, not (execution.zero_reduce_every_micro_batch or engine.startswith("z3"))
+        )
+
+    @property
+    def saves_best(self) -> bool:
+        return self.saving.save_best and self.saving.save_steps > 0
+
+    def attention_on(self, device: torch.device) -> Attention:
+        execution = self.execution
+        return Attention(device, execution.precision, execution.torch_compile, self.model.traits.sparse_attention)
+
+    def logs_at(self, step: int) -> bool:
+        return self._is_due(step, self.logging.logging_steps)
+
+    def evaluates_at(self, step: int) -> bool:
+        """The last step is left out. Its evaluation is a fuller one, and comes after its checkpoint."""
+        return step < self.steps and self._is_due(step, self.evaluation.eval_steps)
+
+    def saves_at(self, step: int) -> bool:
+        return self._is_due(step, self.saving.save_steps) or self.keeps(step)
+
+    def keeps(self, step: int) -> bool:
+        return self.saving.keep_steps is not None and step % self.saving.keep_steps == 0
+
+    def _is_due(self, step: int, interval: int) -> bool:
+        return step == self.steps or (interval > 0 and step % interval == 0)
+
+    def as_settings(self) -> dict[str, Any]:
+        """The settings that would give this plan, as JSON values by `section.key`. Checkpoints record them."""
+        training: dict[str, Any] = dict.fromkeys(TrainingSettings.model_fields)
+        for name in SETTINGS_PARTS:
+            training |= dataclasses.asdict(getattr(self, name))
+        training["seed"] = self.seed
+        training["allow"] = self.allow
+        training |= self.batch.as_settings()
+        if self.origins["training.fsdp_shard_size"] == DERIVED and self.execution.fsdp_shard_size == self.batch.ranks:
+            training["fsdp_shard_size"] = None  # a number would tie the run's config.yaml to this count of ranks
+        data, model = self.data, self.model.settings.model_dump(mode="json")
+        if model["pretrained"]:  # a path in this machine's cache would mean nothing on the next
+            model["pretrained"] = with_urls(model["pretrained"])
+        sections = {
+            "model": model,
+            "data": {
+                "path": data.corpus.path,
+                "eval_path": list(data.eval_path),
+                "seq_len": data.seq_len,
+                "mask_documents": data.mask_documents,
+            },
+            "training": {key: list(value) if isinstance(value, tuple) else value for key, value in training.items()},
+        }
+        return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+
+
+def usable_context(model: ModelSpec, seq_len: int) -> int | None:
+    """The longest sequence for samples and tasks. A module with no limit of its own is tried only up to `seq_len`."""
+    return context_of(model.config) or (seq_len if model.own else None)
+
+
+def layout_engine(engine: str, zero: ZeroConfig | None) -> str:
+    """The name of an engine in a Layout, which tells ZeRO's stages apart."""
+    if zero:
+        return f"z{zero.stage}_offload" if zero.offloads_optimizer else f"z{zero.stage}"
+    return "fsdp" if engine == "fsdp" else "ddp"
+
+
+# The parts whose fields are all training settings.
+SETTINGS_PARTS: dict[str, Any] = {
+    "schedule": Schedule,
+    "optimizer": Hyperparameters,
+    "loss_scaling": LossScaling,
+    "execution": Execution,
+    "stopping": Stopping,
+    "saving": Saving,
+    "logging": Logging,
+    "evaluation": Evaluation,
+    "upload": Upload,
+}

@@ -1,1 +1,0 @@
-"""Chat data: from records to conversations, through the chat template to marked tokens, and into whole blocks."""

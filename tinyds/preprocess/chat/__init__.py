@@ -1,0 +1,1 @@
+"""Packs encoded conversations into whole blocks, and writes them."""

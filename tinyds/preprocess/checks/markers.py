@@ -1,0 +1,74 @@
+"""Finds markers such as <|endoftext|> that are being packed as ordinary text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from tinyds.preprocess.documents import ReadContext
+from tinyds.tokenization.vocabulary import END_OF_TEXT, Vocabulary
+
+_SEARCHED_IN_EACH_INPUT = 2_000_000  # characters
+_SEARCHED_IN_ALL = 8_000_000
+_MAX_CHARACTERS_BETWEEN = 1_000_000  # a marker that is rarer than this is only being mentioned
+_CANDIDATE = re.compile(r"<[^<>\s]{1,40}>|\[[A-Z_/]{3,20}\]|[\0\x1e]")
+_USUAL_MARKER = re.compile(r"<[|｜]\w+[|｜]>|</s>|<eos>|<(start|end)_of_turn>", re.IGNORECASE)
+_ENDS_A_SENTENCE = re.compile(r"""[.!?。]["'”」]?\s?\Z""")
+_SEPARATOR_CODES = {"\0": r"\0", "\x1e": r"\x1e"}  # as --separator takes them
+
+
+class MarkerCheck:
+    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
+        self._context = context
+        self._special = set(vocabulary.special_tokens.values())
+        self._document_ends = {*_SEPARATOR_CODES, END_OF_TEXT, vocabulary.eos_token, "<|end_of_text|>", "</s>", "<eos>"}
+        self._counts: Counter[str] = Counter()
+        self._between_documents: Counter[str] = Counter()  # of the markers that end a line or a sentence
+        self._first_seen_in: dict[str, str] = {}
+        self._searched = 0
+        self._input = ""
+        self._searched_in_input = 0
+
+    def add(self, name: str, text: str) -> None:
+        if name != self._input:
+            self._input = name
+            self._searched_in_input = 0
+        if self._searched > _SEARCHED_IN_ALL or self._searched_in_input > _SEARCHED_IN_EACH_INPUT:
+            return
+        self._searched += len(text)
+        self._searched_in_input += len(text)
+        for match in _CANDIDATE.finditer(text):
+            found, start = match[0], match.start()
+            if found in self._special or found in _SEPARATOR_CODES or _USUAL_MARKER.fullmatch(found):
+                self._counts[found] += 1
+                self._first_seen_in.setdefault(found, name)
+                if text.startswith("\n", match.end()) or _ENDS_A_SENTENCE.search(text, max(0, start - 3), start):
+                    self._between_documents[found] += 1
+
+    def notes(self) -> Iterator[str]:
+        """Describe the markers. Refuse one that is nearly always placed as the end of a document would be."""
+        markers = [name for name, n in self._counts.most_common() if n * _MAX_CHARACTERS_BETWEEN >= self._searched]
+        if self._context.settings.parse_special_tokens:
+            markers = [marker for marker in markers if marker not in self._special]
+
+        ends = [marker for marker in markers if marker in self._document_ends]
+        if ends and self._context.has_text_files:
+            typed = _SEPARATOR_CODES.get(ends[0], ends[0])
+            problem = f"{self._first_seen_in[ends[0]]} holds {typed} inside its documents, where it is packed as text"
+            way_out = f"If it stands between documents, pass --separator '{typed}' to split them there"
+            if self._between_documents[ends[0]] >= max(3, 0.8 * self._counts[ends[0]]):
+                self._context.refuse("unsplit-documents", problem, way_out)
+            else:
+                yield f"{problem}. {way_out}."
+        known = [marker for marker in markers if marker in self._special]
+        if known:
+            yield (
+                f"{self._first_seen_in[known[0]]} holds the text of special tokens ({', '.join(known[:4])}), which is "
+                "packed as ordinary text. To pack their ids instead, pass --parse-special-tokens."
+            )
+        unknown = [marker for marker in markers if marker not in self._special and marker not in _SEPARATOR_CODES]
+        if unknown:
+            yield (
+                f"{self._first_seen_in[unknown[0]]} holds markers ({', '.join(unknown[:4])}) that are not special "
+                "tokens of this tokenizer, so they are packed as text. To give each one id, pass a --tokenizer that "
+                "has them, with --parse-special-tokens."
+            )

@@ -1,0 +1,70 @@
+"""Refuses an input whose documents were all read before in its split, such as a file beside its own archive."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from tinyds.preprocess.documents import ReadContext
+
+REMEMBERED_DOCUMENTS = 100_000
+_SEEDS = {"train": 2, "validation": 3, "test": 4}  # what two splits share is removed, and is no repeat
+
+
+@dataclass
+class _Repeats:
+    """How much of one input's sampled text an earlier input also has."""
+
+    name: str
+    documents: int = 0
+    length: int = 0
+    repeated_length: int = 0
+    original: str = ""
+
+
+class RepeatCheck:
+    """Samples documents by their hash, so that a copy is sampled if its original is, and memory stays flat."""
+
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
+        self._first_seen_in: dict[int, str] = {}  # by hash
+        self._hash_limit = 2**64
+        self._length = 0
+        self._current = _Repeats("")
+        self._copies: list[_Repeats] = []
+
+    def add(self, name: str, content: str | np.ndarray) -> None:
+        data = content.encode() if isinstance(content, str) else content.tobytes()
+        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[self._context.bookmarks.here.split])
+        if key >= self._hash_limit:
+            return
+        self._current.name = name
+        self._length += len(content)
+        self._current.documents += 1
+        self._current.length += len(content)
+        original = self._first_seen_in.setdefault(key, name)
+        if original != name:
+            self._current.repeated_length += len(content)
+            self._current.original = original
+        if len(self._first_seen_in) > REMEMBERED_DOCUMENTS:
+            self._hash_limit //= 2
+            self._first_seen_in = {key: seen for key, seen in self._first_seen_in.items() if key < self._hash_limit}
+
+    def finish_input(self) -> None:
+        finished, self._current = self._current, _Repeats("")
+        if finished.repeated_length > 0.9 * finished.length:
+            self._copies.append(finished)
+            if finished.documents >= 5 or finished.name.startswith(finished.original):
+                self._refuse(finished)
+
+    def finish(self) -> None:
+        """A few identical one-document files are ordinary, as in a folder of source code. Many are not."""
+        if self._copies and sum(copy.length for copy in self._copies) >= self._length / 10:
+            self._refuse(self._copies[0])
+
+    def _refuse(self, copy: _Repeats) -> None:
+        self._context.refuse(
+            "repeated-input",
+            f"{copy.name} repeats the documents of {copy.original}",
+            "Remove the duplicate, or name the files that you want with a glob",
+        )

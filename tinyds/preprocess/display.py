@@ -1,0 +1,133 @@
+"""Shows prep's progress (a bar on a terminal, plain lines in a log) and then its summary."""
+
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
+from tinyds.core.allow import Guard
+from tinyds.core.console import console, say, show_facts, show_table, warn
+from tinyds.core.formatting import counted, duration, size
+from tinyds.data.manifest import ChatManifest, Manifest
+from tinyds.preprocess.job import PrepResult
+from tinyds.tokenization.chat.decoding import SCORED_MARKS
+
+_SECONDS_BETWEEN_LINES = 10
+_REMOVED = {"held_out": "from train, as also held out", "in_test": "from validation, as also in the test split"}
+
+
+class PackingProgress:
+    """The observer that a packing job reports to."""
+
+    def __init__(self, bar: Progress, allow: Iterable[str]) -> None:
+        self.guard = Guard(allow, self.warn)
+        self._bar = bar
+        self._task = bar.add_task("", visible=False)
+        self._notes: set[str] = set()
+        self._last_line = time.monotonic()
+
+    def stage(self, label: str, total_bytes: int | None = None) -> None:
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(label, total=total_bytes)
+        if self._bar.disable:
+            say(f"{label} {size(total_bytes)}" if total_bytes else label)
+
+    def advance(self, n_bytes: int) -> None:
+        self._bar.advance(self._task, n_bytes)
+        if self._bar.disable and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            (task,) = self._bar.tasks
+            share = f" ({task.percentage:.0f}%)" if task.total else ""
+            left = f", {duration(task.time_remaining)} left" if task.time_remaining else ""
+            say(f"{task.description}: {size(task.completed)} read{share}{left}")
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            say(f"note: {text}")
+
+    def warn(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            warn(text)
+
+
+@contextmanager
+def packing_progress(allow: Iterable[str]) -> Iterator[PackingProgress]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TransferSpeedColumn(),
+        TimeRemainingColumn(),
+    )
+    interactive = console.is_terminal or console.is_jupyter
+    # The bar prints standard error above itself, unless that goes to a file.
+    bar = Progress(
+        *columns, console=console, transient=True, disable=not interactive, redirect_stderr=sys.stderr.isatty()
+    )
+    if bar.disable:  # stopping a disabled bar would print an empty line
+        yield PackingProgress(bar, allow)
+    else:
+        with bar:
+            yield PackingProgress(bar, allow)
+
+
+def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
+    manifest = result.manifest
+    say(headline, style="bold")
+    if isinstance(manifest, ChatManifest):
+        _show_chat_splits(manifest)
+    else:
+        _show_text_splits(manifest)
+    show_facts(
+        [
+            ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
+            ("skipped", ", ".join(counted(n, kind) for kind, n in result.skipped.items()) or "nothing"),
+            *removed_and_allowed(manifest.removed, manifest.allowed),
+            ("excerpt", result.excerpt.replace("\n", "\\n")),
+        ]
+    )
+    if isinstance(manifest, ChatManifest):
+        say(f"The model is trained to write what stands between {' and '.join(SCORED_MARKS)}.")
+
+
+def removed_and_allowed(removed: dict[str, int], allowed: list[str]) -> list[tuple[str, str]]:
+    """Return a line for each kind of document that prep removed, and one for the refusals that were lifted."""
+    facts = [("removed", f"{counted(n, 'document')} {_REMOVED.get(kind, kind)}") for kind, n in removed.items()]
+    if allowed:
+        facts.append(("allowed", ", ".join(allowed)))
+    return facts
+
+
+def _show_text_splits(manifest: Manifest) -> None:
+    rows = (
+        (
+            name,
+            f"{split.documents:,}",
+            f"{split.tokens:,}",
+            f"{split.tokens // manifest.block_size:,}",
+            size(split.bytes),
+            f"{split.bytes / split.tokens:.2f}",
+        )
+        for name, split in manifest.splits.items()
+    )
+    show_table(("split", "documents", "tokens", f"blocks of {manifest.block_size}", "text", "bytes per token"), rows)
+
+
+def _show_chat_splits(manifest: ChatManifest) -> None:
+    rows = (
+        (
+            name,
+            f"{split.documents:,}",
+            f"{split.tokens:,}",
+            f"{math.ceil(split.tokens / manifest.block_size):,}",
+            f"{split.scored_tokens:,} ({split.scored_tokens / split.tokens:.0%})",
+            f"{split.padding / split.tokens:.1%}",
+        )
+        for name, split in manifest.splits.items()
+    )
+    show_table(("split", "conversations", "tokens", f"blocks of {manifest.block_size}", "scored", "padding"), rows)

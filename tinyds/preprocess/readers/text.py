@@ -1,0 +1,87 @@
+"""Splits plain text into documents, without ever holding a long one whole."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from tinyds.core.errors import UserError
+from tinyds.core.formatting import is_unicode
+from tinyds.preprocess.documents import PART_LENGTH, DocumentPart, ReadContext
+from tinyds.preprocess.readers.streams import TextFile
+
+# None of these consumes the line end after it, so a match is final wherever the buffer happens to stop.
+_SEPARATORS = {
+    None: r"\n<\|endoftext\|>[ \t]*(?=\n)",
+    "line": r"\n",
+    "blank-line": r"\n[ \t\n]*(?=\n)",
+}
+_ESCAPE = re.compile(r"\\(?:[nt]|f(?![a-z])|0[0-7]{0,2}|x[0-9a-fA-F]{2})")  # \frac is no form feed
+
+
+def read_text(file: TextFile, context: ReadContext) -> Iterator[DocumentPart]:
+    context.has_text_files = True
+    number = 1
+    starts_document = True
+    keep = True
+    for text, last in _split(file.chunks(), context):
+        if starts_document:
+            may_have_text_later = text.isspace() and not last
+            keep = may_have_text_later or context.keeps(text, str(file.path), "document", number)
+        elif keep and not is_unicode(text):
+            raise UserError(
+                f"{file.path}, document {number:,}: undecodable bytes, too far into a long document for it to be "
+                "skipped. Name the file's encoding with --encoding, or make shorter documents with --separator."
+            )
+        if keep:
+            yield DocumentPart(text, last)
+        elif not starts_document:
+            context.skipped_characters += len(text)
+        if last:
+            number += 1
+        starts_document = last
+
+
+def _split(chunks: Iterable[str], context: ReadContext) -> Iterator[tuple[str, bool]]:
+    """Yield text, and whether its document ends there. A file that is one document keeps its outer line breaks."""
+    separator = context.settings.separator
+    pattern = re.compile(_SEPARATORS.get(separator) or re.escape(unescape(separator or "")))
+    seen_separator = False
+    mid_document = False  # part of the current document has been yielded already
+
+    # A line break is added at each end of the file, so that its first and last lines look like any other.
+    buffer = "\n"
+    for chunk in itertools.chain(chunks, ["\n"]):
+        *documents, buffer = pattern.split(buffer + chunk)
+        if documents:
+            context.used_settings.add("separator")
+        for document in documents:
+            text = document.rstrip("\n") if mid_document else document.strip("\n")
+            # Nothing between two separators is an empty document, to be counted. A mere blank line is not.
+            counts_if_empty = seen_separator and separator != "line"
+            if text or mid_document or counts_if_empty:
+                yield text, True
+            seen_separator = True
+            mid_document = False
+
+        strips_line_breaks = separator is not None or seen_separator
+        if strips_line_breaks and not mid_document and buffer.startswith("\n\n"):
+            buffer = "\n" + buffer.lstrip("\n")
+        while len(buffer) > 2 * PART_LENGTH:
+            if not mid_document:
+                buffer = buffer.removeprefix("\n")
+            yield buffer[:PART_LENGTH], False
+            buffer = buffer[PART_LENGTH:]
+            mid_document = True
+
+    if separator is None and not seen_separator:
+        text = buffer if mid_document else buffer[1:]
+        yield text[:-1], True  # without the line breaks that were added
+    elif mid_document:
+        yield buffer.rstrip("\n"), True
+    elif buffer.strip("\n"):
+        yield buffer.strip("\n"), True
+
+
+def unescape(separator: str) -> str:
+    """Turn a typed \\n, \\t, \\f, \\0 or \\x1e into the real character, which is hard to type in a shell."""
+    return _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), separator)

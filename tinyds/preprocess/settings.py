@@ -1,0 +1,202 @@
+"""Prep's settings: those of a recipe file, overridden by the flags."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from tinyds.config.reading import read_mapping
+from tinyds.core.allow import allowed_names
+from tinyds.core.errors import UserError, did_you_mean
+from tinyds.core.files import bundled
+from tinyds.storage.urls import NOT_A_PATH, StorageUrl, is_storage_url, is_url, problem_with_location
+
+HELD_OUT = ("validation", "test")
+_TEXT_KEYS = (
+    "sources",
+    "out",
+    "tokenizer",
+    "text_column",
+    "text-column",
+    "separator",
+    "chat_template",
+    "chat-template",
+)
+
+
+class PrepSettings(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    sources: list[str] = []
+    out: Path = Path("data/packed")
+    tokenizer: str | None = None
+    block_size: PositiveInt = 1024
+    validation: float | str | None = None  # a fraction, a source, or None for the default
+    test: float | str | None = None
+    text_column: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    limit: PositiveInt | None = None
+    skip_bad_records: bool = False
+    parse_special_tokens: bool = False
+    chat: bool = False
+    chat_template: str | None = None
+    workers: PositiveInt | None = None
+    overwrite: bool = False
+    allow: tuple[str, ...] = ()
+
+    @field_validator("allow", mode="before")
+    @classmethod
+    def _known_refusals(cls, value: Any) -> tuple[str, ...]:
+        return allowed_names(_as_list(value))
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> list[Any]:
+        sources = value if isinstance(value, list | tuple) else [value]
+        return [_path_as_text(source) for source in sources]
+
+    @field_validator("tokenizer", "chat_template", mode="before")
+    @classmethod
+    def _name_or_path(cls, value: Any) -> Any:
+        return _path_as_text(value)
+
+    @field_validator(*HELD_OUT, mode="before")
+    @classmethod
+    def _fraction_or_source(cls, value: Any) -> Any:
+        try:
+            fraction = float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else float(value)
+        except (TypeError, ValueError):
+            return _path_as_text(value)
+        if not 0 <= fraction < 1:
+            raise ValueError("a fraction is at least 0 and below 1, such as 0.05")
+        return fraction
+
+    @field_validator("sources", "out", "tokenizer", *HELD_OUT, mode="before")
+    @classmethod
+    def _path_or_storage_url(cls, value: Any, field: ValidationInfo) -> Any:
+        for name in value if isinstance(value, list | tuple) else [value]:
+            if _is_remote(str(name)) and (problem := problem_with_location(str(name))):
+                where = "the source" if field.field_name == "sources" else f"--{field.field_name}"
+                raise UserError(f"cannot use {where} {name}: {problem}.")
+        return StorageUrl.parse(value).output_path if field.field_name == "out" and is_storage_url(value) else value
+
+    @field_validator("separator", "text_column", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        """Restore non-ASCII characters, which an ASCII locale passes from the command line as escaped bytes."""
+        return value.encode(errors="surrogateescape").decode() if isinstance(value, str) else value
+
+    @field_validator("separator")
+    @classmethod
+    def _not_empty(cls, value: str | None) -> str | None:
+        if value == "":
+            raise ValueError("give `line`, `blank-line`, or the text that stands between documents")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_codec(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        try:
+            "a".encode(value)  # unlike codecs.lookup, this also refuses codecs such as base64
+        except LookupError:
+            raise ValueError("no such text encoding. Common ones are utf-8, cp1252, latin-1 and shift_jis") from None
+        return value
+
+    @model_validator(mode="after")
+    def _something_left_to_train_on(self) -> "PrepSettings":
+        if sum(share for share in (self.validation, self.test) if isinstance(share, float)) >= 1:
+            raise UserError("--validation and --test together leave nothing to train on. Lower them.")
+        return self
+
+    @model_validator(mode="after")
+    def _chat_has_what_it_needs(self) -> "PrepSettings":
+        if self.chat_template is not None and not self.chat:
+            raise UserError("--chat-template is for conversations. Add --chat as well.")
+        if self.chat and not self.sources:
+            raise UserError("--chat needs a source of conversations, such as chats.jsonl.")
+        return self
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or ("gpt2" if self.sources else "spm:4096")
+
+
+def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | None) -> PrepSettings:
+    """Read the recipe, if any, and override its settings with each flag that is not None."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    from_recipe = _read_recipe(os.fspath(recipe)) if recipe else {}
+    if "allow" in given and "allow" in from_recipe:  # a refusal says to add its name, not to replace the others
+        given["allow"] = [*_as_list(from_recipe["allow"]), *_as_list(given["allow"])]
+    try:
+        return PrepSettings(**(from_recipe | given))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        where = f"--{key.replace('_', '-')}" if key in given else f"{recipe}: {key}"
+        reason = problem["msg"].removeprefix("Value error, ")
+        stop = "" if reason.endswith("?") else "."
+        raise UserError(f"{where} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}{stop}") from None
+
+
+def _read_recipe(name: str) -> dict[str, Any]:
+    if _is_remote(name):
+        raise UserError(f"cannot use --recipe {name}: {NOT_A_PATH}.")
+    shipped = {path.stem: path for path in sorted(bundled("data_prep").glob("*.yaml"))}
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name not in shipped:
+            raise UserError(f"no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}.")
+        path = shipped[name]
+    fields = {
+        str(key).replace("-", "_"): value for key, value in read_mapping(path, _TEXT_KEYS).items() if value is not None
+    }
+    if not fields:
+        raise UserError(f"the recipe {path} is empty. Give it at least `sources: [FILE]`.")
+    for key in fields:
+        if key not in PrepSettings.model_fields:
+            hint = (
+                did_you_mean(key, PrepSettings.model_fields)
+                or f" The keys are: {', '.join(PrepSettings.model_fields)}."
+            )
+            raise UserError(f"{path}: unknown key {key}.{hint}")
+    for key in fields.keys() & {"sources", "tokenizer", "chat_template", *HELD_OUT}:
+        fields[key] = _beside(path.parent, fields[key])
+    return fields
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    """Resolve a recipe's relative paths from its own `folder`, when they match something there."""
+    if isinstance(value, list):
+        return [_beside(folder, item) for item in value]
+    if not isinstance(value, str) or not value or is_storage_url(value) or "{" in value:  # as in a template's text
+        return value
+    matches = glob.iglob(value, root_dir=folder, recursive=True)  # noqa: PTH207 - Path.glob refuses absolute patterns
+    return str(folder / value) if (folder / value).exists() or any(matches) else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_remote(name: str) -> bool:
+    """Whether a name is a URL. hf:/PATH is not: it is the Hub's layout in a local folder."""
+    return is_url(name) and not re.match("hf:/[^/]", name)

@@ -1,0 +1,1 @@
+"""Handing a model on: export, the model card, the Hub and GGUF."""

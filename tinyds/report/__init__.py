@@ -1,1 +1,0 @@
-"""What a person sees: the console, metrics.jsonl and TensorBoard."""

@@ -1,0 +1,1 @@
+"""The run folder: its checkpoints, final model and metrics. This package sees named tensors, never an engine."""

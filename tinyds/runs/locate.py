@@ -1,0 +1,133 @@
+"""Finds the model or the checkpoint that an argument or a setting names."""
+
+from pathlib import Path
+
+from tinyds.core import console
+from tinyds.core.errors import TinydsError, UserError
+from tinyds.runs.checkpoint import STATE, Checkpoint
+from tinyds.runs.checksums import CHECKSUMS
+from tinyds.runs.divergence import Divergence
+from tinyds.runs.final import FinalModel
+from tinyds.runs.retention import ranked_by_validation
+from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.state import TrainerState
+from tinyds.runs.stored import fetch_saved, fetch_states
+from tinyds.storage.urls import storage_url
+
+
+def locate_model(model: str | Path, best: bool = False) -> str:
+    """Turn a run folder, a checkpoint, a `transformers` folder or a Hub name into something `transformers` opens.
+
+    A run stands for its final model, or else for its newest intact checkpoint. With `best`, it stands for the
+    checkpoint with the lowest validation loss. Whatever tinyds wrote is verified first.
+    """
+    path = _local(model, "a run folder, a checkpoint or a transformers folder")
+    run = RunFolder(path)
+    if best and not run.is_run:
+        raise UserError(f"--best chooses among a run's checkpoints, and {model} is not a run folder.")
+    if not path.exists():
+        looks_local = path.is_absolute() or str(model).startswith(".") or len(path.parts) > 2
+        if looks_local or (len(path.parts) == 2 and path.parent.is_dir()):
+            raise UserError(f"{model} does not exist. Give a run folder, a transformers folder or a Hub name.")
+        return str(model)
+    if (path / STATE).exists() and (path / CHECKSUMS).exists():
+        if problems := Checkpoint(path).damage():
+            raise TinydsError(f"{problems[0]}. Use another checkpoint; `tinyds inspect RUN` shows the intact ones.")
+        return str(path)
+    if run.is_run:
+        return str(_best_of(run) if best else _latest_of(run))
+    if problem := _damage_to_final(final_model_at(path)):
+        raise TinydsError(f"{problem}. Use the run's last checkpoint, or have its training command write this again.")
+    if not (path / "config.json").is_file():
+        raise UserError(f"{model} holds no model. Give a run folder, a transformers folder or a Hub name.")
+    return str(path)
+
+
+def _local(name: str | Path, expected: str) -> Path:
+    url = storage_url(name)
+    return fetch_saved(url, expected) if url else Path(name).expanduser()
+
+
+def final_model_at(path: Path) -> FinalModel:
+    run = run_of(str(path)) if path.name == "final" else None
+    return run.final_model() if run else FinalModel(path)
+
+
+def _damage_to_final(final: FinalModel) -> str | None:
+    damage, edits = final.verify()
+    for edit in edits:
+        console.warn(f"{edit}.")
+    return damage[0] if damage else None
+
+
+def _latest_of(run: RunFolder) -> Path:
+    watch = run.progress().loss_watch
+    if watch.divergence and watch.has_diverged:
+        console.warn(
+            f"{run.path} diverged at step {watch.divergence.step:,}, and its latest model is from after that. "
+            "`tinyds inspect` lists its checkpoints."
+        )
+    steps = run.checkpoints.steps()
+    finished_at = run.finished_at()
+    if finished_at and finished_at >= max(steps, default=0):
+        problem = _damage_to_final(run.final_model())
+        if not problem:
+            return run.final
+        if finished_at not in steps:
+            raise TinydsError(f"{problem}, and the checkpoint that it is a copy of is gone. Restore it from a backup.")
+        console.warn(f"{problem}, so the run's last checkpoint is used.")
+    return _first_intact(run, steps[::-1])
+
+
+def _best_of(run: RunFolder) -> Path:
+    groups = ranked_by_validation(run.checkpoints.steps(), run.progress())
+    if not groups:
+        raise UserError(f"no checkpoint of {run.path} has a validation loss, so none is the best. Leave out --best.")
+    return _first_intact(run, groups[0])
+
+
+def _first_intact(run: RunFolder, steps: list[int]) -> Path:
+    for checkpoint in map(run.checkpoints.at, steps):
+        if not (problems := checkpoint.damage()):
+            return checkpoint.path
+        console.warn(f"{problems[0]}, so another checkpoint is used.")
+    raise UserError(f"{run.path} has no usable checkpoint yet. Train it first.")
+
+
+def run_of(located: str) -> RunFolder | None:
+    """The run that a final model or a checkpoint lies in."""
+    path = Path(located)
+    run = RunFolder(path.parent if path.name == "final" else path.parent.parent)
+    return run if path.is_dir() and run.is_run else None
+
+
+def divergence_behind(located: str) -> Divergence | None:
+    """The divergence that a final model or a checkpoint is from after, unless its run had recovered by then."""
+    path, run = Path(located), run_of(located)
+    if (path / STATE).is_file() and (path / CHECKSUMS).is_file():
+        progress = Checkpoint(path).state().progress
+        step, own = progress.step, progress.loss_watch.divergence
+    elif run and path.name == "final":
+        recorded = run.results("train").get("divergence")
+        step, own = run.finished_at() or 0, Divergence.model_validate(recorded) if recorded else None
+    else:
+        return None
+    latest = run.progress().loss_watch.divergence if run else None  # which may have shown only after that was saved
+    return next((each for each in (own, latest) if each and not each.recovered and each.step <= step), None)
+
+
+def branch_point(name: str) -> Checkpoint:
+    """The checkpoint that `training.resume_from_checkpoint` names."""
+    path = _local(name, "a checkpoint, such as RUN/checkpoints/step-00000100")
+    if not (path / STATE).is_file():
+        raise UserError(f"{name} is not a checkpoint. Give a folder such as RUN/checkpoints/step-00000100.")
+    return Checkpoint(path)
+
+
+def state_so_far(output_dir: str, branch_from: str | None) -> TrainerState | None:
+    """The trainer state that a run would go on from. Its checkpoint's tensors are not verified."""
+    url = storage_url(output_dir)
+    state = RunFolder(fetch_states(url) if url else output_dir).checkpoints.newest_state()
+    if state is None and branch_from:
+        return branch_point(branch_from).state()
+    return state

@@ -1,0 +1,191 @@
+"""The run folder: its layout, and who may write in it."""
+
+import contextlib
+import json
+import os
+import shlex
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tinyds.config.ds_config.recorded import untranslated
+from tinyds.config.layer import layer_of
+from tinyds.config.reading import read_mapping, to_yaml
+from tinyds.config.resolve import load_config
+from tinyds.core import console
+from tinyds.core.errors import UserError, explained
+from tinyds.core.files import to_json, unused_path, write_text
+from tinyds.core.locks import LockHeld, locked
+from tinyds.runs.directory import CheckpointDirectory
+from tinyds.runs.divergence import Divergence, LossWatch
+from tinyds.runs.final import FinalModel
+from tinyds.runs.metrics import read_metrics
+from tinyds.runs.retention import Retention
+from tinyds.runs.settings_files import SettingsFiles
+from tinyds.runs.shared_disk import require_shared
+from tinyds.runs.state import Progress
+from tinyds.runtime.distributed import World
+from tinyds.storage.urls import StorageUrl, is_storage_url
+
+RESULT_KINDS = ("train", "eval", "test")
+_LOG_BYTES_REPLAYED = 4_000_000  # about 10,000 lines
+_PAUSES = ("training.stop_at_step", "training.max_minutes")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = StorageUrl.parse(str(path)).output_path if is_storage_url(path) else Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.ds_config = self.path / "ds_config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.trackers = self.path / "trackers"
+        self.final = self.path / "final"
+        self.profile = self.path / "profile"
+        self.stop_file = self.path / "STOP"
+        # Why training last ended, for a scheduler's script: finished, a reason to pause, or a stall.
+        self.ending = Path(os.environ.get("TINYDS_ENDING_FILE") or self.path / ".tinyds-ended")
+        self.checkpoints = CheckpointDirectory(self.path / "checkpoints")
+        self._marker = self.path / ".tinyds-run"
+        self._settings_files = SettingsFiles(self.config, self.ds_config)
+
+    @property
+    def is_run(self) -> bool:
+        return self._marker.exists() or bool(self.checkpoints.newest_state())  # `cp run/*` leaves the marker behind
+
+    def record_settings(self, settings: Mapping[str, Any], ds_config: dict[str, Any] | None) -> str:
+        """Write config.yaml and ds_config.json, and return the text of the first.
+
+        config.yaml is itself a valid --config. It leaves out the pauses, which belong to one command.
+        """
+        sections: dict[str, dict[str, Any]] = {}
+        for key, value in settings.items():
+            if key not in _PAUSES:
+                section, _, name = key.partition(".")
+                sections.setdefault(section, {})[name] = value
+        if ds_config:
+            sections["ds_config"] = untranslated(ds_config)
+        text = to_yaml(sections)
+        self._settings_files.write(text, f"{to_json(ds_config, indent=2)}\n" if ds_config else "")
+        return self.config.read_text("utf-8")
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that the run recorded, by `section.key`. A checkpoint's stand in for a broken config.yaml."""
+        try:
+            validated = load_config([self.config]).settings.flat()
+            recorded = layer_of(read_mapping(self.config), str(self.config)).values
+            return {key: validated[key] for key in recorded if key in validated}
+        except UserError as error:
+            state = self.checkpoints.newest_state()
+            if self.config.exists():
+                console.warn(f"{error} {'The checkpoint has the settings too.' if state else 'It is passed over.'}")
+            return state.settings if state else {}
+
+    def progress(self) -> Progress:
+        """The newest checkpoint's progress, with what was learnt after that was saved."""
+        state = self.checkpoints.newest_state()
+        return self.with_results(state.progress) if state else Progress()
+
+    def retention(self) -> Retention | None:
+        """What a finished run decided to keep."""
+        state = self.checkpoints.newest_state()
+        if state is None or self.finished_at() != state.progress.step:
+            return None
+        return Retention(self.with_results(state.progress), state.settings["training.save_total_limit"], finished=True)
+
+    def with_results(self, progress: Progress) -> Progress:
+        """Add a finished run's last evaluation, which comes after its last save, to that checkpoint's progress.
+
+        A checkpoint of the first release has no record of divergence, so that is worked out from the logged losses.
+        """
+        if progress.step and not progress.loss_watch.last_good_step:
+            rows = (row for row in read_metrics(self.metrics, _LOG_BYTES_REPLAYED) if row["step"] <= progress.step)
+            losses = ((row["step"], row["train/loss"]) for row in rows if row.get("train/loss") is not None)
+            progress.loss_watch = LossWatch.from_log(losses)
+        if self.finished_at() == progress.step:
+            results = self.results("eval")
+            progress.add_validation(progress.step, results.get("capped", results))
+            if divergence := self.results("train").get("divergence"):
+                progress.loss_watch.divergence = Divergence.model_validate(divergence)
+        return progress
+
+    def final_model(self) -> FinalModel:
+        step = self.finished_at()
+        return FinalModel(self.final, self.checkpoints.at(step) if step else None)
+
+    def results_file(self, kind: str) -> Path:
+        return self.path / f"{kind}_results.json"
+
+    def results(self, kind: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.results_file(kind).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
+
+    def finished_at(self) -> int | None:
+        """The step of the final model. train_results.json is written last, so it vouches for the rest."""
+        step = self.results("train").get("step")
+        return step if isinstance(step, int) and self.final.is_dir() else None
+
+    def take_stop_file(self) -> bool:
+        """Whether there is a STOP file. It is removed, so that the same command resumes."""
+        if not self.stop_file.exists():
+            return False
+        self.stop_file.unlink(missing_ok=True)
+        return True
+
+    @contextlib.contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Lock the folder for this job, and check that all ranks see it. The lock dies with the job."""
+        with contextlib.ExitStack() as lock:
+            token = world.on_leader(lambda: self._claim(lock))
+            require_shared(self._marker, token, world)
+            yield
+
+    def _claim(self, lock: contextlib.ExitStack) -> str:
+        ours = [self.config, self.ds_config, self.metrics, self.tensorboard, self.final, self.checkpoints.path]
+        ours += [self.results_file(kind) for kind in RESULT_KINDS]
+        if self.checkpoints.path.is_symlink() and not self.checkpoints.path.exists():
+            raise UserError(
+                f"{self.checkpoints.path} is a link to {self.checkpoints.path.readlink()}, which is not there. Mount "
+                "that disk, or mend the link."
+            )
+        taken = [path.name for path in ours if path.is_file() or (path.is_dir() and any(path.iterdir()))]
+        if taken and not self._has_begun():
+            raise UserError(
+                f"{self.path} is not a tinyds run, and training would overwrite its {', '.join(taken)}. "
+                "Choose another training.output_dir."
+            )
+        token = uuid.uuid4().hex
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(locked(self.path / ".tinyds-lock"))
+            write_text(self._marker, token)
+        except LockHeld:
+            raise UserError(
+                f"another job is training in {self.path}. Stop it (touch {shlex.quote(str(self.stop_file))}), or "
+                "choose another training.output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(str(explained(error, f"write in {self.path}, which is training.output_dir"))) from error
+        self.checkpoints.clear_unfinished()
+        return token
+
+    def _has_begun(self) -> bool:
+        """Whether training has written here. The marker alone is also left by a command that was refused."""
+        has_checkpoints = self.checkpoints.steps() or self.checkpoints.set_aside()
+        return self.is_run and bool(has_checkpoints or self.finished_at() or self._settings_files.were_recorded)
+
+    def replace_final(self, step: int, metadata: Mapping[str, bytes]) -> None:
+        """Make the checkpoint of `step` the final model. An earlier one is kept beside it, with its results."""
+        earlier_step = self.finished_at()
+        if earlier_step in (None, step):
+            FinalModel(self.final).write(self.checkpoints.at(step), metadata, earlier_name="final.replaced")
+        else:
+            kept = unused_path(self.path / f"final-step-{earlier_step:08}")
+            FinalModel(self.final).write(self.checkpoints.at(step), metadata, earlier_name=kept.name)
+            for kind in RESULT_KINDS:
+                if self.results_file(kind).exists():
+                    self.results_file(kind).rename(unused_path(self.path / f"{kept.name}.{kind}_results.json"))
+        self.results_file("train").unlink(missing_ok=True)  # until it is back, the same command does all this again

@@ -1,0 +1,131 @@
+"""Where a run is kept: in its run folder, or in object storage with that folder as its mirror."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from tinyds.core import console
+from tinyds.runs.checkpoint import Checkpoint
+from tinyds.runs.directory import SAVED_MARKER
+from tinyds.runs.retention import Retention
+from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.stored import RunOutput, fetch_states
+from tinyds.runs.transfer import bring_to_leader
+from tinyds.runtime.distributed import World
+from tinyds.storage.output import StoredOutput
+from tinyds.storage.urls import StorageUrl, is_storage_url
+
+
+class RunStorage:
+    """A run folder on a disk that all ranks share. Once a file is written there, nothing is left to do."""
+
+    def claimed(self, folder: RunFolder, world: World) -> contextlib.AbstractContextManager[None]:
+        return folder.claimed(world)
+
+    def collect(self, folder: Path, names_by_rank: Sequence[Collection[str]], world: World) -> None:
+        """Give rank 0 the files that the ranks have written in `folder`."""
+
+    def keep(self, folder: Path, retention: Retention) -> None:
+        """Say that there is a new checkpoint or final model, and which checkpoints the run still needs."""
+
+    def set_aside(self, checkpoint: Checkpoint) -> Path:
+        """Rename a damaged checkpoint, on rank 0."""
+        return checkpoint.set_aside()
+
+    def has_saved(self, folder: RunFolder) -> bool:
+        """Whether the run has ever had a checkpoint, on rank 0. Older runs show that only by having ended cleanly."""
+        has_ended = folder.ending.is_file() and folder.ending.read_text() != "stall" and folder.metrics.exists()
+        return has_ended or folder.checkpoints.saved_marker.exists()
+
+    def forget_saves(self, folder: RunFolder) -> None:
+        folder.ending.unlink(missing_ok=True)
+        folder.checkpoints.saved_marker.unlink(missing_ok=True)
+
+    def wait(self, world: World) -> None:
+        """Wait until all that was written is safe. If that cannot be, every rank raises the same error."""
+
+    @property
+    def has_failed(self) -> bool:
+        return False
+
+
+class MirroredRunStorage(RunStorage):
+    """A URL. Rank 0 alone has the whole run folder, holds the lease and uploads. Other ranks have no `output`."""
+
+    def __init__(self, output: StoredOutput | None, kind: RunOutput) -> None:
+        self._output = output
+        self._kind = kind
+
+    @contextlib.contextmanager
+    def claimed(self, folder: RunFolder, world: World) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            world.on_leader(lambda: stack.enter_context(folder.claimed(World())))
+            yield
+
+    def collect(self, folder: Path, names_by_rank: Sequence[Collection[str]], world: World) -> None:
+        bring_to_leader(folder, names_by_rank, world)
+
+    def keep(self, folder: Path, retention: Retention) -> None:
+        if self._output:
+            self._kind.retention = retention
+            self._output.upload_soon(f"{folder.relative_to(self._output.path)}/")
+
+    def set_aside(self, checkpoint: Checkpoint) -> Path:
+        assert self._output
+        name = checkpoint.path.relative_to(self._output.path)
+        with self._output.store() as store:
+            names = store.listing(f"{name}/")
+            if names:
+                store.copy_folder(f"{name}/", store.unused(f"{name}.damaged/"), names)
+                store.remove(f"{name}/", names)
+            return checkpoint.set_aside()
+
+    def has_saved(self, folder: RunFolder) -> bool:
+        assert self._output
+        return folder.metrics.exists() and SAVED_MARKER in self._output.mirror.objects
+
+    def forget_saves(self, folder: RunFolder) -> None:
+        assert self._output
+        with self._output.store() as store:
+            store.delete(SAVED_MARKER)
+
+    def wait(self, world: World) -> None:
+        world.on_leader(lambda: self._output.wait() if self._output else None)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._output and self._output.has_failed)
+
+
+@contextlib.contextmanager
+def storage_of(output_dir: str, allow: Iterable[str], world: World) -> Iterator[RunStorage]:
+    """For a URL, take its lease, and give each node what the store has of the run so far."""
+    if not is_storage_url(output_dir):
+        yield RunStorage()
+        return
+    url, folder = StorageUrl.parse(output_dir), RunFolder(output_dir)
+    kind = RunOutput()
+    output = StoredOutput(url, kind, console.say, console.warn)
+    stop = folder.stop_file.name
+    in_use = (
+        f"another job is training in {url}. Stop it (upload an empty object as {url / stop}), or choose another "
+        "training.output_dir."
+    )
+
+    def take_stop_object() -> None:
+        if folder.path.is_dir() and output.mirror.bucket.head(stop):
+            folder.stop_file.touch()
+            output.mirror.bucket.delete(stop)
+
+    def lead() -> str | None:
+        stack.enter_context(output.opened(in_use, allow, on_renewal=take_stop_object))
+        folder.stop_file.unlink(missing_ok=True)  # it was meant for an earlier job
+        take_stop_object()
+        if output.has_uploaded_a_folder:  # for the last job, which could not prune the store either
+            kind.retention = folder.retention()
+        return output.owner()
+
+    with contextlib.ExitStack() as stack:
+        token = world.on_leader(lead)
+        world.on_each(lambda: None if output.owner() == token else fetch_states(url, folder.path))
+        yield MirroredRunStorage(output if world.leads else None, kind)

@@ -1,0 +1,80 @@
+"""trainer_state.json: everything but tensors that a run needs in order to go on."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from tinyds.core.formatting import shown
+from tinyds.data.position import DataPosition
+from tinyds.runs.divergence import LossWatch
+
+FORMAT_VERSION = 1
+
+
+class Progress(BaseModel):
+    step: int = 0
+    train_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    save_wait_seconds: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    unlogged_losses: list[float] = []
+    loss: float | None = None  # as last logged
+    eval_losses: dict[int, float] = {}  # of the steps that were both evaluated and saved
+    eval_tokens: dict[int, int] = {}  # how many tokens each of those is over
+    saved_for_best: list[int] = []  # steps that were saved only because they had the best validation loss so far
+    finished_steps: list[int] = []  # at which the run finished, before it was extended
+    kept_steps: list[int] = []  # that keep_steps has asked for
+    loss_watch: LossWatch = LossWatch()
+
+    def add_validation(self, step: int, results: Mapping[str, Any]) -> None:
+        """Note the validation loss of a step that has a checkpoint."""
+        loss = results.get("loss")
+        if loss is not None and math.isfinite(loss):
+            self.eval_losses[step] = loss
+            self.eval_tokens[step] = results["tokens"]
+
+
+class Ancestor(BaseModel, frozen=True):
+    """A checkpoint that was branched from, and how its run was training."""
+
+    checkpoint: str
+    step: int
+    tokens: int
+    data: str | dict[str, float]
+    seq_len: int
+    global_batch_size: int
+    learning_rate: float  # at that step
+
+
+class TrainerState(BaseModel):
+    format_version: int = FORMAT_VERSION
+    progress: Progress
+    optimizer_updates: int
+    loss_scale: dict[str, float] | None
+    settings: dict[str, Any]  # as resolved, by `section.key`
+    model: dict[str, Any]
+    data: list[tuple[str, float]]  # each source's fingerprint and share
+    from_recipe: list[str] | None = None  # the settings that a preset's rules chose, which a resume keeps
+    position: DataPosition = DataPosition()  # at which the run started
+    lineage: list[Ancestor] = []  # oldest first
+    source: dict[str, str] = {}  # for the user's own model: the SHA-256 of each source file
+    behaviour: list[float] = []  # likewise: figures of what the untrained model computes
+    shapes: dict[str, list[int]] = {}  # likewise: of each parameter that is trained
+
+    def model_changes(self, model: dict[str, Any]) -> list[str]:
+        """Describe how `model` differs from the saved one. Of another architecture, only the type is named."""
+        now = json.loads(json.dumps(model))  # as it would be stored, with text for keys and lists for tuples
+        for key in ("module", "model_type"):
+            if difference := changes({key: self.model.get(key)}, now):
+                return difference
+        return changes(self.model, now)
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Describe each value that differs. A key that only one side has is from another release, and is passed over."""
+    shared = [key for key in before if key in now and before[key] != now[key]]
+    return [f"{key} was {shown(before[key])}, and is now {shown(now[key])}" for key in shared]

@@ -1,0 +1,1 @@
+"""The processes of a job: ranks, devices, launchers, sharding and the stall watch."""

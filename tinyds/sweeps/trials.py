@@ -1,0 +1,239 @@
+"""From a grid to planned trials. Every mistake that `tinyds plan` would find is found here, before any trial starts."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tinyds.config.layer import layer_of
+from tinyds.config.resolve import LENGTH_KEYS, Config, load_config
+from tinyds.core import console
+from tinyds.core.allow import Guard
+from tinyds.core.errors import UserError
+from tinyds.core.files import unused_path
+from tinyds.planning.checks import too_little_data
+from tinyds.planning.make import make_plan
+from tinyds.planning.plan import SETTINGS_PARTS, Plan
+from tinyds.runs.locate import state_so_far
+from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.state import changes
+from tinyds.runtime.hardware import Machine
+from tinyds.sweeps.folder import SweepFolder, SweepRecord, TrialRecord
+from tinyds.sweeps.grid import FILE_KEYS, Point, folder_name, label_of
+from tinyds.sweeps.rows import has_result
+from tinyds.trainer import resume
+
+_OUTPUT_DIR = "training.output_dir"
+_RESOLVED_KEYS = ("training.global_batch_size", "data.seq_len")
+_PARTS_THAT_TRAIN = ("schedule", "optimizer")
+_LEARNING_KEYS = [
+    f"training.{field.name}" for name in _PARTS_THAT_TRAIN for field in dataclasses.fields(SETTINGS_PARTS[name])
+]
+
+# These change how a run is carried out or watched, and not what it learns.
+INCIDENTAL_KEYS = {
+    "training.per_device_train_batch_size",
+    "training.allow",
+    *(
+        f"training.{field.name}"
+        for name, part in SETTINGS_PARTS.items()
+        if name not in _PARTS_THAT_TRAIN
+        for field in dataclasses.fields(part)
+    ),
+} - {"training.resume_from_checkpoint"}
+
+
+@dataclass(frozen=True)
+class TrainArguments:
+    """The arguments of `tinyds.train`."""
+
+    settings: Mapping[str, Any]
+    config: Sequence[str | Path]
+    ds_config: str | Path | None
+
+    def at(self, point: Point) -> "TrainArguments":
+        """These arguments, overridden by a point's values. A swept config file goes on top of the others."""
+        settings = dict(self.settings)
+        if any(key in point for key in LENGTH_KEYS):
+            settings = {key: value for key, value in settings.items() if key not in LENGTH_KEYS}
+        settings |= {key: value for key, value in point.items() if key not in FILE_KEYS}
+        config = [*self.config, point["config"]] if point.get("config") else self.config
+        return TrainArguments(settings, config, point.get("ds_config", self.ds_config))
+
+    def loaded(self) -> Config:
+        return load_config(self.config, self.ds_config, self.settings)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a sweep needs of a trial's plan. The plan itself holds a tokenizer, and is too large to keep for each."""
+
+    point: Point
+    run: Path
+    arguments: TrainArguments
+    steps: int
+    flops: int
+    parameters: int
+    flops_per_token: int
+    memory_bytes: int
+    model_type: str
+    uses_zero: bool
+    has_validation: bool
+    resolved: str  # the same for two trials that come to the same run
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def of(cls, point: Point, run: Path, arguments: TrainArguments, plan: Plan) -> "Trial":
+        zero = plan.zero and plan.zero.content(plan.batch)
+        return cls(
+            point,
+            run,
+            arguments,
+            steps=plan.steps,
+            flops=plan.flops,
+            parameters=plan.model.size.parameters,
+            flops_per_token=plan.model.size.flops_per_token(plan.data.seq_len),
+            memory_bytes=plan.workload.memory_bytes(plan.layout, plan.batch),
+            model_type=plan.model.config.model_type,
+            uses_zero=plan.zero is not None,
+            has_validation=any(data.has("validation") for data in plan.data.corpus.folders),
+            resolved=repr([plan.as_settings() | {_OUTPUT_DIR: None}, zero]),
+            warnings=plan.warnings,
+        )
+
+
+def shared_arguments(
+    settings: Mapping[str, Any], config: Sequence[str | Path], ds_config: str | Path | None
+) -> TrainArguments:
+    """The arguments that all trials share, with dotted keys, so that a point can override any of them."""
+    layer = layer_of(settings, "the command line")
+    if _OUTPUT_DIR in layer.values:
+        raise UserError(f"each trial gets a folder of its own in --out. Leave {_OUTPUT_DIR} out.")
+    section = {"ds_config": layer.ds_config} if layer.ds_config else {}
+    for warning in layer.warnings:
+        console.warn(warning)
+    return TrainArguments(layer.values | section, config, ds_config)
+
+
+def plan_trials(
+    shared: TrainArguments, points: list[Point], folder: SweepFolder, machine: Machine
+) -> tuple[list[Trial], SweepRecord]:
+    """Plan a trial for each point. Also returns the folder's record, with these and its earlier results in it."""
+    earlier = folder.record()
+    kept = [each for each in earlier.trials if _has_trained(folder.path / each.name)]
+    swept_before = earlier.keys if kept else []
+    record = SweepRecord(keys=list(dict.fromkeys([*points[0], *swept_before])), trials=list(kept))
+    for each in kept:
+        _check_comparable(shared, each, record, folder)
+
+    trials: list[Trial] = []
+    for point in points:
+        try:
+            run = folder.path / _entered(record, point, _settings_at(shared, point)).name
+            if any(trial.run == run for trial in trials):
+                raise UserError("--grid has it twice. Give each value once.")
+            arguments = shared.at(point | {_OUTPUT_DIR: str(run)})
+            trials.append(Trial.of(point, run, arguments, _checked_plan(arguments, run, machine)))
+        except UserError as error:
+            raise UserError(f"trial {label_of(point)}: {error}") from error
+    is_resumed = {trial.run.name for trial in trials} <= {each.name for each in earlier.trials}
+    # Unless every earlier trial is in the grid, where it was checked, and nothing is left to start.
+    if {trial.run.name for trial in trials} != {each.name for each in kept}:
+        for each in kept:
+            _check_resolved_alike(shared, each, record, folder, machine, is_resumed)
+    return trials, record
+
+
+def _has_trained(run: Path) -> bool:
+    return has_result(run) or bool(RunFolder(run).checkpoints.steps())
+
+
+def _settings_at(shared: TrainArguments, point: Point) -> dict[str, Any]:
+    """All the settings at a point, as JSON values. The schema's reading comes first, so that 1e3 and 1000 are alike."""
+    settings = point | shared.at(point).loaded().settings.flat()
+    return json.loads(json.dumps(settings, default=str))
+
+
+def _entered(record: SweepRecord, point: Point, settings: dict[str, Any]) -> TrialRecord:
+    """Find the record's trial for a point, or add one."""
+    new = TrialRecord(name=folder_name(point), point={key: settings[key] for key in point}, settings=settings)
+    for trial in record.trials:
+        if record.point_of(trial) == record.point_of(new):
+            return trial
+    if any(trial.name == new.name for trial in record.trials):
+        new.name += f"_{len(record.trials) + 1}"
+    record.trials.append(new)
+    return new
+
+
+def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepRecord, folder: SweepFolder) -> None:
+    """Refuse to put a trial that was trained with other settings in one table with this command's."""
+    now = _settings_at(shared, _whole_point(trial, record))
+    keys = [key for key in trial.settings | now if key not in INCIDENTAL_KEYS]
+    keys = [key for key in keys if key in trial.settings or key.startswith("model.")]  # or it is a later release's
+    if differences := changes({key: trial.settings.get(key) for key in keys}, dict.fromkeys(keys) | now):
+        raise UserError(
+            f"{folder.path / trial.name} was trained with other settings: {'; '.join(differences)}. Put that back, "
+            "add that key to --grid, or choose another --out."
+        )
+
+
+def _whole_point(trial: TrialRecord, record: SweepRecord) -> Point:
+    newly_swept = {key: value for key, value in record.point_of(trial).items() if value is not None}
+    return newly_swept | trial.point
+
+
+def _check_resolved_alike(
+    shared: TrainArguments,
+    trial: TrialRecord,
+    record: SweepRecord,
+    folder: SweepFolder,
+    machine: Machine,
+    is_resumed: bool,
+) -> None:
+    """Refuse a trial whose point would now give another run, as when the ranks or the data's content have changed."""
+    run = folder.path / trial.name
+    saved = RunFolder(run).checkpoints.newest_state()
+    afresh = shared.at(_whole_point(trial, record) | {_OUTPUT_DIR: str(unused_path(run))}).loaded()
+    plan = make_plan(afresh, machine)
+    before = saved.settings if saved else RunFolder(run).settings()
+    differences = changes({key: before[key] for key in _RESOLVED_KEYS if key in before}, plan.as_settings())
+    if saved and saved.data != plan.data.corpus.identity():
+        differences.append("the data has other content")
+    if saved and resume.computes_something_else(plan.model, saved):
+        differences.append(f"the code of {plan.model.name} has changed")
+    # A new release's defaults may change these, which must not stop a sweep that is only being resumed.
+    by_defaults = changes({key: before[key] for key in _LEARNING_KEYS if key in before}, plan.as_settings())
+    by_defaults += [f"model.{change}" for change in saved.model_changes(plan.model.identity())] if saved else []
+    if differences or by_defaults:
+        problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences + by_defaults)}"
+        guard = Guard(plan.allow, console.warn, has_begun=is_resumed and not differences)
+        guard.refuse("incomparable-trials", problem, "Put that back, or choose another --out")
+
+
+def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Plan:
+    plan = make_plan(arguments.loaded(), machine)
+    if plan.upload.push_to_hub:
+        raise UserError("a sweep uploads nothing. Afterwards, upload the trial you choose with `tinyds export --push`.")
+    start = state_so_far(str(run), plan.saving.resume_from_checkpoint)
+    if obstacle := too_little_data(plan) or (start and resume.refusal(plan, start)):
+        raise UserError(obstacle)
+    if start and has_result(run) and resume.computes_something_else(plan.model, start):
+        problem = f"{run} has its result, and the code of {plan.model.name} has changed since"
+        Guard(plan.allow, console.warn).refuse("incomparable-trials", problem, "Put that back, or choose another --out")
+    return plan
+
+
+def warnings_about(trials: list[Trial]) -> list[str]:
+    """The plans' warnings, each once, and those about the sweep as a whole."""
+    warnings = list(dict.fromkeys(warning for trial in trials for warning in trial.warnings))
+    if not all(trial.has_validation for trial in trials):
+        warnings.append("the data has no validation split, so trials are ranked by their last training loss.")
+    first_with: dict[str, Trial] = {}
+    for trial in trials:
+        if (twin := first_with.setdefault(trial.resolved, trial)) is not trial:
+            warnings.append(f"the trials {label_of(twin.point)} and {label_of(trial.point)} come to the same run.")
+            break
+    return warnings

@@ -1,0 +1,1 @@
+"""From a conversation, through the chat template, to tokens that are marked as scored or not."""

@@ -1,0 +1,1 @@
+"""Where a run's figures go: the terminal, TensorBoard, W&B, MLflow and callbacks."""

@@ -1,0 +1,117 @@
+"""What a run shows and records as it goes."""
+
+import functools
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
+
+from tinyds.core import console, formatting
+from tinyds.runs.metrics import MetricsFile
+from tinyds.tracking.callbacks import Callbacks
+from tinyds.tracking.evaluation import evaluation_lines
+from tinyds.tracking.log import GuardedLog
+from tinyds.tracking.tensorboard import TensorBoardLog
+from tinyds.tracking.trackers.process import Trackers
+
+
+class Report:
+    """The report of every rank but the first: it shows nothing, so the loop needs no rank checks."""
+
+    def describe(self, config_text: str, settings: Mapping[str, Any]) -> None: ...
+    def training(self, step: int, scalars: Mapping[str, float]) -> None: ...
+    def evaluation(self, step: int, scalars: Mapping[str, float], samples: Sequence[str]) -> None: ...
+    def step_done(self, step: int) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class LeaderReport(Report):
+    """The first rank's report: the terminal, metrics.jsonl, TensorBoard and any trackers."""
+
+    def __init__(
+        self, metrics: Path, tensorboard: Path, resumed_at: int, steps: int, callbacks: Callbacks, trackers: Trackers
+    ) -> None:
+        self._trackers = trackers
+        self._callbacks = callbacks
+        self._metrics = GuardedLog(str(metrics), functools.partial(MetricsFile, metrics), resumed_at)
+        self._tensorboard = GuardedLog(str(tensorboard), functools.partial(TensorBoardLog, tensorboard), resumed_at)
+        self._step = resumed_at  # the last that was done
+        self._steps = steps
+        self._skipped = 0.0
+        self._scalars: dict[str, float] = {}
+        self._first_done: tuple[int, float] | None = None  # the first step is slow, so the pace is taken after it
+        columns = (
+            TextColumn("step"),
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            BarColumn(12, table_column=Column(no_wrap=True)),
+            TextColumn("{task.description}", markup=False, table_column=Column()),  # folds in a narrow terminal
+        )
+        self._bar = Progress(*columns, console=console.console, transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("", total=steps, completed=resumed_at)
+        if console.console.is_terminal:
+            self._bar.start()
+
+    def describe(self, config_text: str, settings: Mapping[str, Any]) -> None:
+        self._tensorboard.write(self._step, lambda log: log.describe(config_text, settings))
+
+    def training(self, step: int, scalars: Mapping[str, float]) -> None:
+        self._scalars |= scalars
+        self._callbacks.call("on_step", step, scalars)
+        if (skipped := scalars["train/skipped_steps"]) > self._skipped:
+            console.warn(f"step {step}: {skipped:.0f} step(s) skipped so far, for gradients that were not finite.")
+            self._skipped = skipped
+        parts = [
+            f"loss {scalars['train/loss']:.4f}" if "train/loss" in scalars else "no finite loss",
+            f"lr {scalars['train/learning_rate']:.2e}",
+            f"grad norm {scalars['train/grad_norm']:.3f}" if "train/grad_norm" in scalars else "no finite grad norm",
+            f"{scalars['perf/tokens_per_second']:,.0f} tokens/s",
+            f"{scalars['perf/steps_per_second']:.3g} steps/s",
+        ]
+        if self._first_done and step < self._steps:
+            first_step, first_time = self._first_done
+            seconds_per_step = (time.monotonic() - first_time) / (step - first_step)
+            parts.append(f"{formatting.duration(seconds_per_step * (self._steps - step))} left")
+        self._bar.update(self._task, description="  ".join(parts))
+        if not console.console.is_terminal:
+            console.say(f"{self._label(step)}  {'  '.join(parts)}")
+
+    def evaluation(self, step: int, scalars: Mapping[str, float], samples: Sequence[str]) -> None:
+        self._scalars |= scalars
+        if scalars:
+            for line in evaluation_lines(scalars):
+                console.say(f"{self._label(step)}  {line}", style="bold")
+            self._callbacks.call("on_evaluation", step, scalars)
+        if samples:
+            self._tensorboard.write(self._step, lambda log: log.samples(step, list(samples)))
+            self._trackers.samples(step, samples)
+            quoted = [textwrap.indent(text.strip("\n"), "  | ", lambda line: True) for text in samples]
+            console.say("\n\n".join(quoted), style="dim")
+
+    def step_done(self, step: int) -> None:
+        if self._scalars:
+            self._metrics.write(self._step, lambda log: log.append(step, self._scalars))
+            self._tensorboard.write(self._step, lambda log: log.scalars(step, self._scalars))
+            self._trackers.scalars(step, self._scalars)
+            self._scalars = {}
+        self._step = step
+        if step:  # step 0 is only an evaluation
+            self._first_done = self._first_done or (step, time.monotonic())
+        self._bar.update(self._task, completed=step)
+
+    def flush(self) -> None:
+        """Put the logs on disk. This comes before each checkpoint, which must never be ahead of them."""
+        self._metrics.write(self._step, MetricsFile.flush)
+        self._tensorboard.write(self._step, TensorBoardLog.flush)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        self._tensorboard.close()
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"

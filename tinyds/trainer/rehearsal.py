@@ -1,0 +1,111 @@
+"""Tries a derived micro-batch before training starts, and lowers it on all ranks if any runs out of memory.
+
+The trial cannot be a real step. A rank that ran out of memory there would leave the others waiting inside a collective,
+from which NCCL has no way back. So each rank runs one forward and backward pass alone, on a stand-in for the model,
+while a block of memory takes the place of the engine's weights, gradients and optimizer state.
+"""
+
+import contextlib
+import dataclasses
+import gc
+
+import torch
+
+from tinyds.data.loader import Batcher
+from tinyds.kernels.attention import Attention
+from tinyds.kernels.sequence_parallel import SequenceGroup
+from tinyds.models.objective import Objective
+from tinyds.models.skeleton import replace_storage
+from tinyds.planning.plan import DERIVED, Plan
+from tinyds.runtime import hardware
+from tinyds.runtime.distributed import World
+
+_DERIVED_FROM_MEMORY = ("training.per_device_train_batch_size", "training.gradient_accumulation_steps")
+
+
+class _AbsentGroup(SequenceGroup):
+    """Stands in for the ranks that share a sequence. Its answers have the right size, and nothing is sent."""
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        return rows.new_zeros(sum(received), *rows.shape[1:])
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+
+def with_a_micro_batch_that_fits(plan: Plan, world: World) -> Plan:
+    """The plan, or one like it with a smaller micro-batch and the same global batch."""
+    if any(plan.origins[key] != DERIVED for key in _DERIVED_FROM_MEMORY):
+        return plan
+    fitted = plan
+    while (smaller := fitted.batch.halved()) and not all(world.gather(_fits(fitted, world))):
+        fitted = dataclasses.replace(fitted, batch=smaller)
+    if fitted is plan:
+        return plan
+    warning = (
+        f"a micro-batch of {plan.batch.micro} ran out of memory, so it is lowered to {fitted.batch.micro}. The global "
+        f"batch stays {plan.batch.size}."
+    )
+    return dataclasses.replace(fitted, warnings=(*plan.warnings, warning))
+
+
+def _fits(plan: Plan, world: World) -> bool:
+    try:
+        _rehearse(plan, world.device)
+        fits = True
+    except (MemoryError, RuntimeError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        fits = False
+    gc.collect()  # the model's hooks and wrappers make cycles, which hold its memory
+    if world.device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(world.device)
+    return fits
+
+
+def stand_in_for(plan: Plan) -> tuple[int, float]:
+    """How many sequences to run, and the bytes to hold meanwhile.
+
+    Compiling would take too long, and without it a sequence takes more memory. So for a compiled run there are fewer
+    sequences, and the block of memory makes up the difference.
+    """
+    real, layout = plan.workload, plan.layout
+    uncompiled = dataclasses.replace(real, compiled=False)
+    real_bytes = real.activation_bytes(layout, plan.batch)
+    for sequences in range(plan.batch.micro, 0, -1):
+        rehearsed_bytes = uncompiled.activation_bytes(layout, dataclasses.replace(plan.batch, micro=sequences))
+        if rehearsed_bytes <= real_bytes:
+            break
+    return sequences, max(0, real.state_bytes(layout, plan.batch) + real_bytes - rehearsed_bytes)
+
+
+def _rehearse(plan: Plan, device: torch.device) -> None:
+    execution = plan.execution
+    sequences, held_bytes = stand_in_for(plan)
+    engine_state = torch.empty(int(held_bytes), dtype=torch.uint8, device=device)
+
+    # A replicated model has fp32 weights under autocast, and a sharded one has weights in the working precision.
+    working_dtype = hardware.DTYPES[execution.precision]
+    under_autocast = plan.layout.family == "ddp" and working_dtype != torch.float32
+    model = plan.model.skeleton().train()
+    largest = max(parameter.numel() for parameter in model.parameters())
+    zeros = torch.zeros(largest, dtype=torch.float32 if under_autocast else working_dtype, device=device)
+    replace_storage(model.parameters(), lambda parameter: zeros[: parameter.numel()].view(parameter.shape))
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # `engine_state` already stands for the gradients, so each is dropped at once
+            parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+
+    attention = Attention(device, execution.precision, compiled=False, sparse=plan.model.traits.sparse_attention)
+    objective = Objective(model, plan.model.traits.head, attention, execution.gradient_checkpointing).to(device)
+    if not under_autocast:
+        objective.expect_weights_in(working_dtype)
+    if plan.batch.sequence_parallel_size > 1:  # the first rank has the longest part
+        objective.split_sequences_over(_AbsentGroup(rank=0, size=plan.batch.sequence_parallel_size))
+    stream, seq_len = plan.data.corpus.train[0], plan.data.seq_len
+    batcher = Batcher(sequences, seq_len, plan.data.mask_after, device)
+    micro_batch = batcher.collate([stream.window(0, seq_len)] * sequences).to(device)
+    with torch.autocast(device.type, working_dtype) if under_autocast else contextlib.nullcontext():
+        loss = objective(*micro_batch)
+    loss.backward()
+    del engine_state

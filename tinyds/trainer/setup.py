@@ -1,0 +1,141 @@
+"""Builds the engine and the other parts of the loop from a plan."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from tinyds.core.errors import UserError, first_line
+from tinyds.data.loader import Batcher, Loader
+from tinyds.engines.base import Engine
+from tinyds.kernels.sequence_parallel import SequenceGroup
+from tinyds.models.folder import metadata_files
+from tinyds.models.objective import Objective, compile_failure
+from tinyds.planning.plan import Plan
+from tinyds.runs.checkpoint import Checkpoint
+from tinyds.runs.model_tokenizer import files_for_run
+from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.run_storage import RunStorage
+from tinyds.runs.writer import CheckpointWriter
+from tinyds.runtime import hardware
+from tinyds.runtime.distributed import World
+from tinyds.tracking.callbacks import Callbacks
+from tinyds.tracking.report import LeaderReport, Report
+from tinyds.trainer import resume, summary
+from tinyds.trainer.evaluator import Evaluator
+from tinyds.trainer.loop import Loop
+from tinyds.trainer.meter import Meter
+from tinyds.trainer.profiling import Profiler
+from tinyds.trainer.stopping import Interruptions, StopVote
+from tinyds.trainer.straggler import WaitSampler
+from tinyds.trainer.tracking import start_trackers
+
+_SHARDED_FOR_MEMORY = 100e6  # parameters. Whoever shards more than this needs the memory more than the speed
+
+
+def require_precision(plan: Plan, world: World) -> None:
+    """Refuse a precision that this machine cannot run. The plan does not, as it may be made for another machine."""
+    hardware.require_precision(plan.execution.precision, world.device)
+    if plan.zero and plan.execution.precision == "fp16":
+        from tinyds.engines.zero.engine import deepspeed_runs_fp16
+
+        if not deepspeed_runs_fp16():
+            raise UserError(
+                f"DeepSpeed cannot run fp16 on this {hardware.device_name(world.device)}. Add training.precision=auto "
+                "to the command."
+            )
+
+
+def uncompiled_if_need_be(plan: Plan, world: World) -> Plan:
+    """The plan, or one like it that does not compile, if torch.compile does not work on this machine."""
+    error = compile_failure(world.device) if plan.execution.torch_compile else None
+    if error is None:
+        return plan
+    warning = f"torch.compile does not work here ({first_line(error)}), so the model runs uncompiled."
+    execution = dataclasses.replace(plan.execution, torch_compile=False)
+    return dataclasses.replace(plan, execution=execution, warnings=(*plan.warnings, warning))
+
+
+def build_engine(plan: Plan, world: World) -> Engine:
+    """Build the engine. Its weights are allocated but not initialized."""
+    execution, layout, traits = plan.execution, plan.layout, plan.model.traits
+    model = plan.model.skeleton().train()
+    attention = plan.attention_on(world.device)
+    objective = Objective(model, traits.head, attention, execution.gradient_checkpointing, execution.torch_compile)
+    if (sharing := plan.batch.sequence_parallel_size) > 1:
+        objective.split_sequences_over(SequenceGroup(world.rank % sharing, sharing, world.subgroup(sharing)))
+    # Each library takes seconds to import, so only the one that is used is imported.
+    if plan.zero:
+        from tinyds.engines.zero.engine import ZeroEngine
+
+        return ZeroEngine(
+            objective, plan.step_rules, world, plan.zero, plan.batch, layout.once_per_step, plan.logging.verbose
+        )
+    from tinyds.engines.native import FsdpEngine, ReplicatedEngine
+
+    if execution.engine == "fsdp":
+        return FsdpEngine(objective, plan.step_rules, world, layout.shard_size, execution.fsdp_reshard_after_forward)
+    return ReplicatedEngine(objective, plan.step_rules, world, ddp=execution.engine == "ddp")
+
+
+def record_settings(plan: Plan, folder: RunFolder) -> str:
+    return folder.record_settings(plan.as_settings(), plan.zero.content(plan.batch) if plan.zero else None)
+
+
+def build_loop(
+    plan: Plan,
+    folder: RunFolder,
+    storage: RunStorage,
+    world: World,
+    checkpoint: Checkpoint | None,
+    interruptions: Interruptions,
+    callbacks: Callbacks,
+    cleanup: contextlib.ExitStack,
+) -> Loop:
+    """Build the loop, ready for its first step. `cleanup` closes its parts."""
+
+    def closed_at_the_end(part: Any) -> Any:
+        return cleanup.enter_context(contextlib.closing(part))
+
+    engine = closed_at_the_end(build_engine(plan, world))
+    restored = resume.restore(plan, engine, checkpoint)
+    progress = world.on_leader(lambda: resume.carried_on(restored, plan, folder))
+    if world.device.type == "cpu":
+        reshards = world.size > 1 and plan.layout.family in ("fsdp", "z3") and not plan.layout.once_per_step
+        needs_memory = reshards and plan.model.size.parameters > _SHARDED_FOR_MEMORY
+        hardware.keep_freed_memory(not needs_memory)
+    cleanup.enter_context(hardware.fast_matrix_products(world.device, plan.execution.tf32))
+
+    report = Report()
+    if world.leads:
+        config_text = record_settings(plan, folder)
+        trackers = cleanup.enter_context(start_trackers(plan, folder, progress.step, config_text))
+        report = closed_at_the_end(
+            LeaderReport(folder.metrics, folder.tensorboard, progress.step, plan.steps, callbacks, trackers)
+        )
+        report.describe(config_text, summary.hyperparameters(plan))
+
+    data = plan.data
+    data_rank, data_ranks = world.rank // plan.batch.sequence_parallel_size, plan.batch.data_ranks
+    batcher = Batcher(
+        plan.batch.micro, data.seq_len, data.mask_after, world.device, data_rank, data_ranks, data.mask_before
+    )
+    tokenizer_files = world.on_leader(
+        lambda: files_for_run(data.corpus.primary, plan.model.settings.pretrained, checkpoint)
+    )
+    files = metadata_files(plan.model, data.seq_len, tokenizer_files)
+    writer = CheckpointWriter(
+        folder.checkpoints, world, files, plan.model.copies, plan.model.buffers, plan.saving.save_total_limit, storage
+    )
+    return Loop(
+        plan=plan,
+        engine=engine,
+        loader=closed_at_the_end(
+            Loader(plan.data.corpus, batcher, plan.batch.size, plan.seed, world, plan.start.position)
+        ),
+        meter=Meter(plan, engine, progress, closed_at_the_end(WaitSampler(world.size))),
+        evaluator=closed_at_the_end(Evaluator(plan, engine, batcher)),
+        checkpoints=closed_at_the_end(writer),
+        report=report,
+        profiler=closed_at_the_end(Profiler(plan.logging.profile_steps, folder.profile, world.rank)),
+        stop_vote=closed_at_the_end(StopVote(plan.stopping, interruptions, folder, writer, callbacks, world)),
+    )

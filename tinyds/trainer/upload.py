@@ -1,0 +1,57 @@
+"""Pushes a run's model to the Hub when it ends, having checked before training that it can be."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tinyds.core import console
+from tinyds.core.allow import Guard
+from tinyds.core.errors import TinydsError, UserError
+from tinyds.models.folder import metadata_files
+from tinyds.planning.plan import Plan, Upload
+from tinyds.publish import hub
+from tinyds.publish.export import export, refuse_a_stock_type, refuse_to_publish, scratch_folder
+from tinyds.publish.hub import push
+from tinyds.runs.run_folder import RunFolder
+from tinyds.storage.urls import with_urls
+
+
+@dataclass(frozen=True)
+class RunUpload:
+    settings: Upload
+    name: str
+    allow: tuple[str, ...]
+    repository: str | None  # the full name, if the token has been checked
+
+    @classmethod
+    def checked(cls, plan: Plan) -> "RunUpload":
+        """Check now, so that a refusal does not come only after training.
+
+        A run that has started is never held up for the Hub, since a requeued job has nobody to start it again. It is
+        checked when it is time to upload.
+        """
+        settings, folder = plan.upload, RunFolder(plan.saving.output_dir)
+        name = settings.hub_model_id or folder.path.resolve().name
+        saved = folder.checkpoints.newest_state()
+        before = saved.settings if saved else {}
+        if before.get("training.push_to_hub") and before.get("training.hub_model_id") == settings.hub_model_id:
+            return cls(settings, name, plan.allow, repository=None)
+        if own := plan.model.own:
+            guard = Guard(plan.allow, lambda text: None)  # the upload itself says what is allowed
+            refuse_a_stock_type(json.loads(metadata_files(plan.model, plan.data.seq_len, {})["config.json"]), guard)
+            refuse_to_publish(own.code.files, guard)
+        try:
+            repository = hub.writable_repository(name, settings.hub_private_repo)
+        except TinydsError as error:
+            if not saved or isinstance(error, UserError):
+                raise
+            console.warn("cannot reach the Hub to check your token. Training goes on, and it is checked later.")
+            repository = None
+        return cls(settings, name, plan.allow, repository)
+
+    def push(self, run: Path) -> None:
+        guard, private = Guard(self.allow, console.warn), self.settings.hub_private_repo
+        repository = self.repository or hub.writable_repository(self.name, private)
+        with scratch_folder(run / "upload") as scratch:
+            export(run, scratch / "model", guard, is_for_the_hub=True)
+            push(scratch / "model", repository, private, [with_urls(str(run))], guard)
