@@ -54,7 +54,7 @@ def sparse_corpus(scratch: Path, samples: int) -> Path:
     manifest = read_manifest(scratch / "data")
     manifest.splits = {"train": Split(documents=1, tokens=tokens, bytes=tokens, shards=shards)}
     manifest.fingerprint = fingerprint_of(manifest.splits, manifest.vocab_size, manifest.bos_id, manifest.eos_id)
-    (folder / MANIFEST).write_text(manifest.sealed(manifest.tokenizer_sha256).model_dump_json())
+    (folder / MANIFEST).write_text(manifest.with_checksums(manifest.tokenizer_sha256).model_dump_json())
     return folder
 
 

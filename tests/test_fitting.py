@@ -15,7 +15,7 @@ from tinyds.models.spec import ModelSpec
 from tinyds.planning.layout import LIBRARIES_BYTES
 from tinyds.planning.make import make_plan
 from tinyds.runtime.hardware import Machine
-from tinyds.trainer import rehearsal, summary
+from tinyds.trainer import dry_run, summary
 
 
 def gpus(gigabytes, ranks=8):
@@ -107,7 +107,7 @@ def test_all_ranks_lower_a_derived_micro_batch_when_one_runs_out_of_memory(engin
 @pytest.mark.parametrize("compiled", [True, False])
 def test_the_uncompiled_trial_of_a_micro_batch_takes_the_memory_of_the_real_step(compiled, planned):
     plan = planned("tinyllama-1.1b", gpus(80, ranks=1), torch_compile=compiled)
-    sequences, held_bytes = rehearsal.stand_in_for(plan)
+    sequences, held_bytes = dry_run.stand_in_for(plan)
     assert (sequences < plan.batch.micro) == compiled
     trial = planned("tinyllama-1.1b", gpus(80, ranks=1), torch_compile=False, per_device_train_batch_size=sequences)
     taken = held_bytes + trial.workload.activation_bytes(trial.layout, trial.batch)

@@ -180,7 +180,7 @@ def _writes_slowly(seconds, result):
 
 
 @pytest.mark.slow
-def test_a_compiler_that_hangs_is_excused_only_for_a_time(data, tmp_path):
+def test_a_compiler_that_hangs_has_only_a_grace_period(data, tmp_path):
     hangs = Fault("after the loss", [3], functools.partial(_compile_slowly, 1000))
     job = start(
         data,
@@ -233,7 +233,7 @@ def verdict(*reports, seconds=11):
     deciding = Judge(10)
     for _ in range(seconds):
         for rank, fields in enumerate(reports):
-            deciding.hear(rank, RankReport("", **{"milestones": 5, "is_excused": False} | fields))
+            deciding.hear(rank, RankReport("", **{"milestones": 5, "in_grace_period": False} | fields))
         if stall := deciding.after(1):
             return stall
     return None
@@ -246,9 +246,9 @@ def test_a_hung_gpu_is_told_from_those_that_wait_for_it():
     assert verdict(waits, waits, seconds=9) is None
 
 
-def test_an_excuse_covers_only_those_that_may_be_waiting_for_it():
-    assert verdict({"is_excused": True}, {}, {"milestones": 6}, seconds=99) is None
-    assert verdict({"is_excused": True, "milestones": 6}, {}) == Stall([1], judge.BEHIND)
+def test_a_grace_period_covers_only_those_that_may_be_waiting_for_it():
+    assert verdict({"in_grace_period": True}, {}, {"milestones": 6}, seconds=99) is None
+    assert verdict({"in_grace_period": True, "milestones": 6}, {}) == Stall([1], judge.BEHIND)
 
 
 def test_computing_at_start_up_is_progress_for_a_while_but_only_on_the_rank_that_is_waited_for():

@@ -57,9 +57,9 @@ def step_of(folder):
     return int(found[1]) if found else 0
 
 
-def is_whole(seal):
-    entries = [line.partition("  ") for line in seal.read_text().splitlines()]
-    files = [(checksum, seal.with_name(name or "?")) for checksum, _, name in entries]
+def is_whole(marker):
+    entries = [line.partition("  ") for line in marker.read_text().splitlines()]
+    files = [(checksum, marker.with_name(name or "?")) for checksum, _, name in entries]
     return any(path.name == "trainer_state.json" for _, path in files) and all(
         path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum for checksum, path in files
     )
@@ -70,7 +70,7 @@ class Model:
 
     def __init__(self, store, data, seed):
         self.store, self.data, self.draw = store, data, random.Random(seed)
-        self.kept = {}  # the seal of each kept checkpoint that the store has had whole
+        self.kept = {}  # the commit marker of each kept checkpoint that the store has had whole
         self.finals = set()
         self.logged = set()  # the steps of the log that a stored checkpoint stands on
         self.newest = 0
@@ -127,26 +127,30 @@ class Model:
             assert work_before <= {*stored.values(), *self.kept_work_in(cache)}
 
     def kept_work_in(self, cache):
-        seals = cache.rglob("step-" + "[0-9]" * 8 + "/checksums.sha256")
-        return {seal.read_bytes() for seal in seals if int(seal.parent.name[5:]) % KEEP_STEPS == 0 and is_whole(seal)}
+        markers = cache.rglob("step-" + "[0-9]" * 8 + "/checksums.sha256")
+        return {
+            marker.read_bytes()
+            for marker in markers
+            if int(marker.parent.name[5:]) % KEEP_STEPS == 0 and is_whole(marker)
+        }
 
     def check_the_store(self):
         """Go through every state that it has been in."""
         for state in self.store.history:
             run = {key.removeprefix("run/"): content for key, content in state.items()}
-            seals = {folder: run[f"{folder}checksums.sha256"] for folder in whole_folders(run)}
-            assert self.kept.items() <= seals.items()
-            assert self.finals <= {seal for folder, seal in seals.items() if folder.startswith("final")}
-            assert max(map(step_of, seals), default=0) >= self.newest
-            assert "train_results.json" not in run or "final/" in seals
+            markers = {folder: run[f"{folder}checksums.sha256"] for folder in whole_folders(run)}
+            assert self.kept.items() <= markers.items()
+            assert self.finals <= {marker for folder, marker in markers.items() if folder.startswith("final")}
+            assert max(map(step_of, markers), default=0) >= self.newest
+            assert "train_results.json" not in run or "final/" in markers
             logged = {int(step) for step in re.findall(rb'{"step": (\d+),[^{]*}\n', run.get("metrics.jsonl", b""))}
             assert self.logged <= logged
-            self.logged = {step for step in logged if step <= max(map(step_of, seals), default=0)}
+            self.logged = {step for step in logged if step <= max(map(step_of, markers), default=0)}
             self.kept |= {
-                name: seal for name, seal in seals.items() if step_of(name) and not step_of(name) % KEEP_STEPS
+                name: marker for name, marker in markers.items() if step_of(name) and not step_of(name) % KEEP_STEPS
             }
-            self.finals |= {seals["final/"]} if "final/" in seals else set()
-            self.newest = max(map(step_of, seals), default=0)
+            self.finals |= {markers["final/"]} if "final/" in markers else set()
+            self.newest = max(map(step_of, markers), default=0)
         self.store.history.clear()
 
 

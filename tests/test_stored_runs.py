@@ -16,7 +16,7 @@ from support.store import KEY_ID, SECRET, TOKEN, assert_always_resumable, whole_
 import tinyds
 
 
-def sealed(store, step, prefix="run"):
+def is_committed(store, step, prefix="run"):
     return f"{prefix}/checkpoints/step-{step:08}/checksums.sha256" in store.objects()
 
 
@@ -42,7 +42,7 @@ def test_a_machine_vanishes_during_an_upload_and_two_empty_ones_go_on(store, dat
     first = start(data_url, url, faults=[store.machines("first", lease_seconds=3), *held], save_total_limit=1)
     assert first.wait().statuses == [-9], first.output
     assert "runs/a/checkpoints/step-00000004/model.safetensors" in store.objects()
-    assert not sealed(store, 4, "runs/a")
+    assert not is_committed(store, 4, "runs/a")
 
     statuses = itertools.cycle([503, None, None, None, 429, None, None, 500, None, None, None])
     store.spoil = lambda method, key: next(statuses)
@@ -249,7 +249,9 @@ def test_a_users_own_model_is_opened_and_trained_further_from_its_url(store, dat
 def test_deleting_the_cache_under_a_job_deletes_nothing_in_the_store(store, data, tmp_path):
     hold = Fault("after a step", [3], faults.waits_for(tmp_path / "go"))
     job = start(data, f"{store.url}/run", faults=[store.machines("only"), hold])
-    wait_until(lambda: sealed(store, 2) and not any(".tinyds-partial" in key for key in store.objects()), "an upload")
+    wait_until(
+        lambda: is_committed(store, 2) and not any(".tinyds-partial" in key for key in store.objects()), "an upload"
+    )
     shutil.rmtree(store.cache("only"), ignore_errors=True)
     (tmp_path / "go").touch()
     job.fail(1, "was deleted")

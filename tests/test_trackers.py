@@ -27,7 +27,7 @@ SECRET = "0123456789abcdef0123456789abcdef01234567"
 PROMPT = "<b>the cat"
 
 
-def bookmark(run, tracker):
+def cursor(run, tracker):
     return json.loads((run / "trackers" / f"{tracker}.json").read_text())
 
 
@@ -42,7 +42,7 @@ def in_wandb(run):
 
 
 def in_mlflow(client, run):
-    run_id = bookmark(run, "mlflow")["id"]
+    run_id = cursor(run, "mlflow")["id"]
     history = [point for tag in client.get_run(run_id).data.metrics for point in client.get_metric_history(run_id, tag)]
     return sorted((point.key, point.step, point.value) for point in history)
 
@@ -90,7 +90,7 @@ def assert_same_figures(found, run):
 
 def check_wandb(run):
     starts = [(start.run_id, start.project) for start in wandb_records(run, "run")]
-    assert set(starts) == {(bookmark(run, "wandb")["id"], "cats")}
+    assert set(starts) == {(cursor(run, "wandb")["id"], "cats")}
     assert wandb_records(run, "run")[0].display_name == "seven"
     assert [ending.exit_code for ending in wandb_records(run, "exit")] == [1, 0]
     assert_same_figures(in_wandb(run), run)
@@ -147,14 +147,14 @@ def test_a_tracker_that_is_added_later_gets_the_earlier_steps_and_a_branch_is_a_
 def test_a_finished_run_sends_what_its_tracker_missed(data, finished, file_store):
     assert not tinyds.train(settings(data, finished, report_to="mlflow")).trained
     assert in_mlflow(file_store, finished) == logged(finished)
-    assert file_store.get_run(bookmark(finished, "mlflow")["id"]).info.status == "FINISHED"
+    assert file_store.get_run(cursor(finished, "mlflow")["id"]).info.status == "FINISHED"
 
 
 @pytest.mark.slow
 def test_steps_that_are_run_again_with_other_settings_are_not_left_as_they_were(data, tmp_path, file_store):
     run = tmp_path / "run"
     tinyds.train(settings(data, run, report_to="mlflow", stop_at_step=4))
-    first_id, old = bookmark(run, "mlflow")["id"], curve(run, "train/learning_rate")
+    first_id, old = cursor(run, "mlflow")["id"], curve(run, "train/learning_rate")
     shutil.rmtree(checkpoint(run, 4))
     tinyds.train(settings(data, run, report_to="mlflow", stop_at_step=4, learning_rate=0.001))
     rates = [point.value for point in file_store.get_metric_history(first_id, "train/learning_rate")]
@@ -162,7 +162,7 @@ def test_steps_that_are_run_again_with_other_settings_are_not_left_as_they_were(
 
     shutil.rmtree(run / "checkpoints")
     tinyds.train(settings(data, run, report_to="mlflow", stop_at_step=4, seed=1, allow="lost-checkpoints"))
-    assert bookmark(run, "mlflow")["id"] != first_id and in_mlflow(file_store, run) == logged(run)
+    assert cursor(run, "mlflow")["id"] != first_id and in_mlflow(file_store, run) == logged(run)
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ class _DryReadout(Readout):
 
     def read(self, loss: Tensor, squared_norm: Tensor, tally: Any, world: World) -> Reading:
         world.sum(torch.stack([loss.double(), squared_norm.double()]))
-        return Reading(loss=1.0, grad_norm=1e6, statistics={}, vote=0)
+        return Reading(loss=1.0, grad_norm=1e6, statistics={}, stop_flag=0)
 
 
 def _replace_what_needs_values(recorder: Recorder, model: nn.Module) -> None:

@@ -119,7 +119,7 @@ def test_an_earlier_releases_prep_goes_on_only_if_no_document_is_removed(
     flags = {"validation": write("b.jsonl", ["Another.", *TEXTS[:shared]]), "block_size": 16, "out": tmp_path / "out"}
     with (
         mock.patch.object(overlap.HeldOutDocuments, "_holds", return_value=False),
-        mock.patch.object(writing.Bookmarks, "last_within", side_effect=[None, None, KeyboardInterrupt]),
+        mock.patch.object(writing.Cursors, "last_within", side_effect=[None, None, KeyboardInterrupt]),
         pytest.raises(KeyboardInterrupt),
     ):
         pack(source, **flags)

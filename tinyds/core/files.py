@@ -39,7 +39,7 @@ def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         # The kernel shows nothing of a flush's progress.
-        with heartbeat.excused("flushing a file", os.fstat(descriptor).st_size / _SLOWEST_DISK_BYTES_PER_SECOND):
+        with heartbeat.grace_period("flushing a file", os.fstat(descriptor).st_size / _SLOWEST_DISK_BYTES_PER_SECOND):
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,6 +1,6 @@
 """How a rank shows its watchdog that it is getting somewhere, or that it has a reason to be slow.
 
-Put a wait that may rightly be long inside `with heartbeat.excused("waiting for X", seconds)`.
+Put a wait that may rightly be long inside `with heartbeat.grace_period("waiting for X", seconds)`.
 
 The record lies in memory that the watchdog's process shares, so it can be read even while this one holds the GIL.
 """
@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_PROGRESS = struct.Struct("qqdB103s")  # milestones, beats, excused_until, phase, activity
+_PROGRESS = struct.Struct("qqdB103s")  # milestones, beats, grace_ends, phase, activity
 _PULSE = struct.Struct("qqqq")  # pulses, collectives_issued, collectives_started, collectives_of_saves
 RECORD_BYTES = _PROGRESS.size + _PULSE.size
 
@@ -31,7 +31,7 @@ class Phase(enum.IntEnum):
 class HeartbeatRecord(NamedTuple):
     milestones: int  # all ranks pass the same ones, so the rank with the fewest is behind
     beats: int
-    excused_until: float  # on time.monotonic's clock, which a machine's processes share
+    grace_ends: float  # on time.monotonic's clock, which a machine's processes share
     phase: int
     activity: str
     pulses: int  # counted by a thread of its own, so it stands still only if no Python code can run
@@ -41,15 +41,15 @@ class HeartbeatRecord(NamedTuple):
 
     @classmethod
     def read(cls, memory: mmap.mmap) -> "HeartbeatRecord":
-        milestones, beats, excused_until, phase, activity = _PROGRESS.unpack_from(memory)
+        milestones, beats, grace_ends, phase, activity = _PROGRESS.unpack_from(memory)
         activity = activity.rstrip(b"\0").decode(errors="ignore")
-        return cls(milestones, beats, excused_until, phase, activity, *_PULSE.unpack_from(memory, _PROGRESS.size))
+        return cls(milestones, beats, grace_ends, phase, activity, *_PULSE.unpack_from(memory, _PROGRESS.size))
 
 
 class Heartbeat:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._excuses: list[tuple[str, float]] = []  # each activity, and when its excuse runs out
+        self._grace_periods: list[tuple[str, float]] = []  # each activity, and when its grace period ends
         self._beats = 0
         self._pulses = 0
         self.start(bytearray(RECORD_BYTES))
@@ -79,20 +79,20 @@ class Heartbeat:
         self._publish()
 
     @contextlib.contextmanager
-    def excused(self, activity: str, seconds: float = math.inf) -> Iterator[None]:
+    def grace_period(self, activity: str, seconds: float = math.inf) -> Iterator[None]:
         """Let a block take `seconds` before it can count as a stall, for this rank or for those that wait for it."""
-        excuse = activity, time.monotonic() + seconds
-        self._excuses.append(excuse)
+        period = activity, time.monotonic() + seconds
+        self._grace_periods.append(period)
         self._publish()
         try:
             yield
         finally:
-            self._excuses.remove(excuse)
+            self._grace_periods.remove(period)
             self._publish()
 
     @property
     def is_in_an_ordinary_step(self) -> bool:
-        return self._phase == Phase.STEPPING and not self._excuses
+        return self._phase == Phase.STEPPING and not self._grace_periods
 
     def pulse(self, issued: int, started: int, of_saves: int) -> None:
         """Show that Python code can run, and how many collectives this rank has made."""
@@ -101,9 +101,9 @@ class Heartbeat:
 
     def _publish(self) -> None:
         with self._lock:
-            activity = ", ".join([self._activity, *(name for name, _ in self._excuses)]).encode()
-            excused_until = max((until for _, until in self._excuses), default=-math.inf)
-            progress = _PROGRESS.pack(self._milestones, self._beats, excused_until, self._phase, activity)
+            activity = ", ".join([self._activity, *(name for name, _ in self._grace_periods)]).encode()
+            grace_ends = max((until for _, until in self._grace_periods), default=-math.inf)
+            progress = _PROGRESS.pack(self._milestones, self._beats, grace_ends, self._phase, activity)
             # Not pack_into, which clears the record first. The watchdog would now and then read those zeros.
             self._memory[: _PROGRESS.size] = progress
 

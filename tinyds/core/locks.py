@@ -30,7 +30,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         file = held.enter_context(path.open("ab"))  # NFS gives an exclusive lock only to a writer
         try:
-            with heartbeat.excused("waiting for a lock") if wait else contextlib.nullcontext():
+            with heartbeat.grace_period("waiting for a lock") if wait else contextlib.nullcontext():
                 fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if a forked child has the file too
         except BlockingIOError:
@@ -42,7 +42,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
         yield
 
 
-@heartbeat.excused("waiting for a lock")
+@heartbeat.grace_period("waiting for a lock")
 def _take_lease(path: Path, wait: bool) -> SoftFileLease:
     lease = SoftFileLease(
         path,

@@ -56,7 +56,7 @@ class Manifest(BaseModel):
         # Defaults are left out, so that a field which is added later does not outdate it.
         return digest(self.model_dump(exclude={"checksum"}, exclude_defaults=True))
 
-    def sealed(self, tokenizer_sha256: dict[str, str]) -> "Manifest":
+    def with_checksums(self, tokenizer_sha256: dict[str, str]) -> "Manifest":
         """A copy with the checksums of the tokenizer's files, and its own."""
         manifest = self.model_copy(update={"tokenizer_sha256": tokenizer_sha256})
         return manifest.model_copy(update={"checksum": manifest.own_checksum()})

@@ -19,7 +19,7 @@ def fetch_metadata(url: StorageUrl) -> Mirror:
     """Fetch all of a packed folder but its shards, and drop any cached shard that the store has since replaced."""
     mirror = Mirror(url).listed()
     if MANIFEST not in mirror.objects:
-        is_unfinished = mirror.markers and not mirror.objects
+        is_unfinished = mirror.unfinished_markers and not mirror.objects
         way_out = "Its upload is not complete: wait, or run that prep again" if is_unfinished else "Check the URL"
         command = f"tinyds prep YOUR_TEXT --out {shlex.quote(str(url))}"
         raise UserError(f"no packed data in {url}. {way_out}, or run `{command}`.")

@@ -7,8 +7,8 @@ import numpy as np
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
-from tinyds.preprocess.bookmark import Bookmarks, ReadingPlace
 from tinyds.preprocess.checks.result import ResultCheck
+from tinyds.preprocess.cursor import Cursor, Cursors
 from tinyds.preprocess.documents import DocumentPart, Input, ReadContext
 from tinyds.preprocess.overlap import HeldOutDocuments, RoutedPart
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
@@ -42,7 +42,7 @@ class DocumentStream:
         context = self._begin_pass("Surveying", [])
         surveyed = self._read_without_held_out("train", context)
         self._holdout = Holdout(shares, surveyed, observer, may_cut=not settings.chat)
-        self.is_mended = self._holdout.is_mended  # as in ReadingPlace, as far as is known yet
+        self.is_mended = self._holdout.is_mended  # as in Cursor, as far as is known yet
 
     def training_text(self) -> Iterator[str]:
         """Yield the text of the training split alone, for training a tokenizer."""
@@ -51,20 +51,20 @@ class DocumentStream:
             if split == "train" and isinstance(part.content, str):
                 yield part.content
 
-    def parts(self, vocabulary: Vocabulary, bookmarks: Bookmarks) -> Iterator[RoutedPart]:
+    def parts(self, vocabulary: Vocabulary, cursors: Cursors) -> Iterator[RoutedPart]:
         """Yield every document, or part of a long one, with the name of its split. Then report on what was read.
 
         `vocabulary` is the one that will encode them, whether it was named or trained. The pass begins where
-        `bookmarks` start, and leaves new ones there.
+        `cursors` start, and leaves new ones there.
         """
         context = self._begin_pass("Packing", list(self._inputs))
-        context.go_on_from(bookmarks)
+        context.go_on_from(cursors)
         check = ResultCheck(vocabulary, context)
         for split in self._inputs:
             yield from self._routed(split, context, check.watch)
         self.skipped = dict(context.skipped)
-        self.removed = bookmarks.here.removed
-        self.is_mended |= bookmarks.here.is_mended
+        self.removed = cursors.here.removed
+        self.is_mended |= cursors.here.is_mended
         check.report()
 
     def _routed(self, split: str, context: ReadContext, reader: Reader | None = None) -> Iterator[RoutedPart]:
@@ -72,10 +72,10 @@ class DocumentStream:
         parts = self._read_without_held_out(split, context, reader)
         routed: Iterator[RoutedPart] = ((split, part) for part in parts)
         if split == "train":
-            routed = self._holdout.route(parts, context.bookmarks.here)
+            routed = self._holdout.route(parts, context.cursors.here)
         if split in self._removed_from:
-            routed = self._removed_from[split].removed_from_streams(routed, context.bookmarks)
-        if split == "train" and split in self._removed_from and context.bookmarks.start is None:
+            routed = self._removed_from[split].removed_from_streams(routed, context.cursors)
+        if split == "train" and split in self._removed_from and context.cursors.start is None:
             routed = _requiring_training_text(routed)
         return routed
 
@@ -84,7 +84,7 @@ class DocumentStream:
     ) -> Iterator[DocumentPart]:
         parts = self._read(split, context, reader)
         if split in self._removed_from:
-            return self._removed_from[split].removed_from(parts, context.bookmarks)
+            return self._removed_from[split].removed_from(parts, context.cursors)
         return parts
 
     def _held_out_documents(self) -> dict[str, HeldOutDocuments]:
@@ -144,11 +144,11 @@ class DocumentStream:
     def _read(self, split: str, context: ReadContext, reader: Reader | None = None) -> Iterator[DocumentPart]:
         """Yield the documents of one split's inputs. `reader` stands in for each input's own `read`."""
         read = reader or (lambda item: item.read(context))
-        inputs = self._unread_inputs(split, context.bookmarks.here)
+        inputs = self._unread_inputs(split, context.cursors.here)
         parts: Iterator[DocumentPart] = (part for item in inputs for part in read(item))
         if split == "train" and self._settings.limit:
-            parts = self._first_documents(self._settings.limit, parts, context.bookmarks.here)
-        start = context.bookmarks.start
+            parts = self._first_documents(self._settings.limit, parts, context.cursors.here)
+        start = context.cursors.start
         empty = start is None or _ORDER.index(split) > _ORDER.index(start.split)
         for part in parts:
             empty = False
@@ -161,7 +161,7 @@ class DocumentStream:
                 "Check the source, and --text-column or --encoding."
             )
 
-    def _unread_inputs(self, split: str, here: ReadingPlace) -> Iterator[Input]:
+    def _unread_inputs(self, split: str, here: Cursor) -> Iterator[Input]:
         """Yield a split's inputs from the one that the pass has reached, and keep its place up to date."""
         for number, item in enumerate(self._inputs[split]):
             ahead, reached = (_ORDER.index(split), number), (_ORDER.index(here.split), here.input)
@@ -170,7 +170,7 @@ class DocumentStream:
             if ahead >= reached:
                 yield item
 
-    def _first_documents(self, limit: int, parts: Iterator[DocumentPart], here: ReadingPlace) -> Iterator[DocumentPart]:
+    def _first_documents(self, limit: int, parts: Iterator[DocumentPart], here: Cursor) -> Iterator[DocumentPart]:
         """Stop after `limit` documents. In packed ids, each EOS ends one."""
         remaining = limit - here.towards_limit
         for part in parts:

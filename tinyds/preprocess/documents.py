@@ -10,7 +10,7 @@ import numpy as np
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
 from tinyds.core.observer import Observer
-from tinyds.preprocess.bookmark import Bookmarks, ReadersMemory
+from tinyds.preprocess.cursor import Cursors, ReadersMemory
 from tinyds.preprocess.settings import PrepSettings
 from tinyds.tokenization.chat.conversation import Conversation, LabelledIds
 
@@ -46,18 +46,18 @@ class ReadContext:
     skipped_characters: int = 0  # of the bad records whose length is known
     used_settings: set[str] = field(default_factory=set)  # those that have had an effect on some input
     has_text_files: bool = False
-    bookmarks: Bookmarks = field(default_factory=Bookmarks)
+    cursors: Cursors = field(default_factory=Cursors)
     _said: set[str] = field(default_factory=set)
 
-    def leave_bookmark(self) -> None:
+    def save_cursor(self) -> None:
         memory = ReadersMemory(
             dict(self.skipped), self.skipped_characters, self.rows_are_documents, sorted(self.used_settings)
         )
-        self.bookmarks.leave_one(memory)
+        self.cursors.save(memory)
 
-    def go_on_from(self, bookmarks: Bookmarks) -> None:
-        self.bookmarks = bookmarks
-        if memory := bookmarks.here.remembered_by_readers:
+    def go_on_from(self, cursors: Cursors) -> None:
+        self.cursors = cursors
+        if memory := cursors.here.remembered_by_readers:
             self.skipped.update(memory.skipped)
             self.skipped_characters = memory.skipped_characters
             self.rows_are_documents.update(memory.rows_are_documents)

@@ -15,7 +15,7 @@ from tinyds.data.in_use import is_in_use
 from tinyds.data.integrity import check_metadata
 from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, ChatSplit, Manifest, Split, read_manifest
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
-from tinyds.preprocess.bookmark import ReadingPlace
+from tinyds.preprocess.cursor import Cursor
 from tinyds.preprocess.shards import ShardWriter, are_on_disk
 
 # A split's first shards, 400 million tokens in all, are quick to hash whole. Each later one gets page checksums.
@@ -45,7 +45,7 @@ class StagingState(BaseModel):
     rules: int = 1  # the version of the rules that chose and split the staged documents
     batches: int = 0
     segments: int = 0  # in those batches
-    bookmark: ReadingPlace | None = None  # the last within them, if a Hub dataset has left any
+    bookmark: Cursor | None = None  # the last within them, if a Hub dataset has left any
     try_fast: bool = True
     splits: dict[str, Split | ChatSplit] = {}
     skipped: dict[str, int] = {}  # conversations, which are passed over only once they are encoded
@@ -181,7 +181,7 @@ class OutputFolder:
         self._refuse_foreign_files(_read_record(self.path), overwrite=True)  # one may have come while we worked
         self._refuse_if_in_use()
         write_json(self.staging / JOB_RECORD, record.model_dump())
-        write_json(self.staging / MANIFEST, manifest.sealed(tokenizer).model_dump())
+        write_json(self.staging / MANIFEST, manifest.with_checksums(tokenizer).model_dump())
         self._move_in()
 
     def _move_in(self) -> None:

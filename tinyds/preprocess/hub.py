@@ -41,8 +41,8 @@ def _revision(name: str) -> str | None:
 
 
 def _read_by_file(name: str, source: str, rows: Any, context: ReadContext) -> Iterator[DocumentPart]:
-    """Read a streamed dataset from the file that the pass has reached, and leave a bookmark before each file."""
-    here = context.bookmarks.here
+    """Read a streamed dataset from the file that the pass has reached, and save the cursor before each file."""
+    here = context.cursors.here
 
     def numbered_through_the_dataset(records: Iterator[NumberedRecord]) -> Iterator[NumberedRecord]:
         for _, fields in records:
@@ -51,7 +51,7 @@ def _read_by_file(name: str, source: str, rows: Any, context: ReadContext) -> It
 
     for file in range(here.file, rows.num_shards):
         here.file = file
-        context.leave_bookmark()
+        context.save_cursor()
         batches = _batches(name, rows, context, file)
         first = next(batches, None)
         if first is None:

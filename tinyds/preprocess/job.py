@@ -11,10 +11,10 @@ from typing import Any
 from tinyds.core.errors import explained
 from tinyds.core.observer import Observer
 from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest, Split
-from tinyds.preprocess.bookmark import Bookmarks
 from tinyds.preprocess.chat import writing as chat_writing
 from tinyds.preprocess.checks.excerpt import excerpt
 from tinyds.preprocess.corpus import DocumentStream
+from tinyds.preprocess.cursor import Cursors
 from tinyds.preprocess.documents import ReadContext
 from tinyds.preprocess.encoder import Encoder, FastEncoderDiffers
 from tinyds.preprocess.folder import OutputFolder, StagingState
@@ -164,10 +164,10 @@ def _pack_text(
     """Stage the shards and the tokenizer. Returns the manifest, and the count of what was skipped."""
 
     def write(state: StagingState) -> None:
-        bookmarks = Bookmarks(state.bookmark)
-        stream = cut_into_segments(documents.parts(vocabulary, bookmarks), vocabulary, observer)
+        cursors = Cursors(state.bookmark)
+        stream = cut_into_segments(documents.parts(vocabulary, cursors), vocabulary, observer)
         encoder = Encoder(vocabulary, observer.note, state.try_fast)
-        write_shards(stream, encoder, vocabulary, settings.block_size, staging.folder, state, bookmarks)
+        write_shards(stream, encoder, vocabulary, settings.block_size, staging.folder, state, cursors)
 
     try:
         state = staging.written(write, vocabulary.dtype)
@@ -191,7 +191,7 @@ def _pack_chats(
     writer = chat_writing.ChatWriter(vocabulary, template, ReadContext(settings, observer, vocabulary.size))
 
     def write(state: StagingState) -> None:
-        writer.write(documents.parts(vocabulary, Bookmarks()), staging.folder, state)
+        writer.write(documents.parts(vocabulary, Cursors()), staging.folder, state)
 
     state = staging.written(write, chat_writing.DTYPE)
     manifest = ChatManifest(

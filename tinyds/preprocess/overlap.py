@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import xxhash
 
-from tinyds.preprocess.bookmark import Bookmarks
+from tinyds.preprocess.cursor import Cursors
 from tinyds.preprocess.documents import PART_LENGTH, DocumentPart
 from tinyds.tokenization.vocabulary import Vocabulary
 
@@ -78,7 +78,7 @@ class HeldOutDocuments:
     def holds_all(self, other: "HeldOutDocuments") -> bool:
         return all(map(self._holds, other._documents()))
 
-    def removed_from(self, parts: Iterable[DocumentPart], bookmarks: Bookmarks) -> Iterator[DocumentPart]:
+    def removed_from(self, parts: Iterable[DocumentPart], cursors: Cursors) -> Iterator[DocumentPart]:
         """Yield the parts of each document, row or file of ids that is not held out as a whole."""
         starts_document = True
         is_held_out = False
@@ -89,22 +89,22 @@ class HeldOutDocuments:
                 is_short_block = part.packed and self._has_stream and len(part.content) < _TELLING_IDS
                 is_held_out = not (is_long_stream or is_short_block) and self._holds(part.content)
                 if is_held_out:
-                    bookmarks.here.count_removed(self._reason, max(1, n_documents))
+                    cursors.here.count_removed(self._reason, max(1, n_documents))
             if not is_held_out:
                 yield part
             starts_document = part.last
 
-    def removed_from_streams(self, routed: Iterable[RoutedPart], bookmarks: Bookmarks) -> Iterator[RoutedPart]:
+    def removed_from_streams(self, routed: Iterable[RoutedPart], cursors: Cursors) -> Iterator[RoutedPart]:
         """Yield the parts, without the held-out documents that lie inside packed ids."""
         for (split, packed), group in itertools.groupby(routed, lambda each: (each[0], each[1].packed)):
             if not packed:
                 yield from group
                 continue
-            bookmarks.leave_no_more()  # ids are held back here until their document ends
-            bookmarks.here.is_mended = True  # the parts end elsewhere, even if nothing is removed
+            cursors.stop_saving()  # ids are held back here until their document ends
+            cursors.here.is_mended = True  # the parts end elsewhere, even if nothing is removed
             for documents in self._documents_in(part.content for _, part in group):
                 kept = [document for document in documents if not self._holds(document)]
-                bookmarks.here.count_removed(self._reason, len(documents) - len(kept))
+                cursors.here.count_removed(self._reason, len(documents) - len(kept))
                 if kept:
                     yield split, DocumentPart(np.concatenate(kept), packed=True)
 

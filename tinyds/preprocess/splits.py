@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from tinyds.core.observer import Observer
-from tinyds.preprocess.bookmark import ReadingPlace
+from tinyds.preprocess.cursor import Cursor
 from tinyds.preprocess.documents import PART_LENGTH, DocumentPart
 
 DEFAULT_FRACTION = 0.03
@@ -98,7 +98,7 @@ class Holdout:
         else:
             observer.note(f"the corpus is too short to have a {split} split.")
 
-    def route(self, parts: Iterable[DocumentPart], here: ReadingPlace) -> Iterator[tuple[str, DocumentPart]]:
+    def route(self, parts: Iterable[DocumentPart], here: Cursor) -> Iterator[tuple[str, DocumentPart]]:
         """Yield each part with the name of its split. What later documents depend on is kept in `here`."""
         if not self._shares:
             yield from (("train", part) for part in parts)

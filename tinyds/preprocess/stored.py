@@ -22,10 +22,10 @@ from tinyds.storage.urls import StorageUrl, is_storage_url, url_of
 class _PackedOutput(OutputKind):
     owned = PACKED_FILES
     folders = re.compile("")
-    seal = MANIFEST
+    commit_file = MANIFEST
 
-    def checksums(self, seal: bytes) -> Mapping[str, str]:
-        manifest = Manifest.model_validate(json.loads(seal))
+    def checksums(self, marker: bytes) -> Mapping[str, str]:
+        manifest = Manifest.model_validate(json.loads(marker))
         shards = {shard.file: shard.sha256 for split in manifest.splits.values() for shard in split.shards}
         return shards | manifest.tokenizer_sha256
 

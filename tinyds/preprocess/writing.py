@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from tinyds.data.manifest import Split
-from tinyds.preprocess.bookmark import Bookmarks
+from tinyds.preprocess.cursor import Cursors
 from tinyds.preprocess.encoder import Encoder
 from tinyds.preprocess.folder import OutputFolder, StagingState
 from tinyds.preprocess.segments import Segment
@@ -26,14 +26,14 @@ def write_shards(
     block_size: int,
     folder: OutputFolder,
     state: StagingState,
-    bookmarks: Bookmarks,
+    cursors: Cursors,
 ) -> None:
     """Encode and write the input from where `state` has got to, and save `state` after each finished shard."""
     writers = {
         name: ShardWriter(folder.staging, name, split, vocabulary.dtype, block_size)
         for name, split in state.splits.items()
     }
-    for batch, encoded in _encoded(_unwritten_batches(bookmarks.counting(segments), state), encoder):
+    for batch, encoded in _encoded(_unwritten_batches(cursors.counting(segments), state), encoder):
         streams: dict[str, list[np.ndarray]] = defaultdict(list)
         for segment in batch:
             streams[segment.split] += _ids_of(segment, encoded, vocabulary, state.splits[segment.split])
@@ -43,7 +43,7 @@ def write_shards(
                 finished_a_shard = True
         state.batches += 1
         state.segments += len(batch)
-        state.bookmark = bookmarks.last_within(state.segments)
+        state.bookmark = cursors.last_within(state.segments)
         if finished_a_shard:
             folder.save_state(state, writers.values())
     for writer in writers.values():

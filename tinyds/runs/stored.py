@@ -36,7 +36,7 @@ class RunOutput(OutputKind):
     # The final model is not deferred, because extending the run renames it.
     deferred = re.compile(rf"({_CHECKPOINT}|(?!final/){_FINAL})/{_TENSORS}|profile/.+")
     folders = re.compile(r"checkpoints/step-\d{8,}/|final/")
-    seal = CHECKSUMS
+    commit_file = CHECKSUMS
     logs = re.compile(rf"{_SETTINGS_AND_METRICS}|{_LOGS}")
     results = ("eval_results.json", "test_results.json", "train_results.json")
     results_are_of = "final/"
@@ -46,8 +46,8 @@ class RunOutput(OutputKind):
         self._has_marked_a_save = False
         self._sound_metrics: tuple[int, bytes] | None = None  # the length and the digest of a start that lacks nothing
 
-    def checksums(self, seal: bytes) -> Mapping[str, str]:
-        return parse_checksums(seal, last=STATE if STATE.encode() in seal else LAST_ENTRY)
+    def checksums(self, marker: bytes) -> Mapping[str, str]:
+        return parse_checksums(marker, last=STATE if STATE.encode() in marker else LAST_ENTRY)
 
     def may_replace(self, folder: str) -> bool:
         return folder == self.results_are_of
@@ -96,7 +96,7 @@ class RunOutput(OutputKind):
         for step in self.retention.steps_to_prune(sorted(folders)):
             folder = folders[step]
             try:
-                ours = {*self.checksums(store.seals[folder]), CHECKSUMS}
+                ours = {*self.checksums(store.commit_markers[folder]), CHECKSUMS}
             except ValueError:  # with no list of its files, nothing in it is known to be ours
                 continue
             names = store.listing(folder)
@@ -108,7 +108,7 @@ class RunOutput(OutputKind):
 
 
 def _checkpoint_folders(store: Store) -> dict[int, str]:
-    return {int(step[1]): folder for folder in store.seals if (step := re.search(r"step-(\d+)", folder))}
+    return {int(step[1]): folder for folder in store.commit_markers if (step := re.search(r"step-(\d+)", folder))}
 
 
 def _rows_by_step(log: bytes) -> dict[int, bytes]:
@@ -144,7 +144,7 @@ def fetch_saved(url: StorageUrl, expected: str) -> Path:
     if _fetch_run(mirror):
         return mirror.path
     if not is_model:
-        if mirror.markers and not mirror.objects:
+        if mirror.unfinished_markers and not mirror.objects:
             raise UserError(f"the upload of {url} is not complete. Wait for it, or use an earlier checkpoint.")
         raise UserError(f"{url} {'is something else' if mirror.objects else 'does not exist'}. Give {expected}.")
     mirror.drop_stale()

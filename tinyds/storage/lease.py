@@ -97,7 +97,7 @@ class Lease:
         other_version = StoredObject(0, f'"{"0" * 32}"', version="1", modified=datetime.now(UTC))
         return not (self._bucket.swap(LEASE, content, None) or self._bucket.swap(LEASE, content, other_version))
 
-    @heartbeat.excused("waiting for a lease")
+    @heartbeat.grace_period("waiting for a lease")
     def _wait_out(
         self, holder: _Holder, found: StoredObject, seconds: float, in_use: str, say: Callable[[str], None]
     ) -> StoredObject | None:

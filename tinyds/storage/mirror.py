@@ -23,7 +23,7 @@ from tinyds.storage.bucket import Bucket, StoredObject
 from tinyds.storage.urls import StorageUrl, cache_folder, url_of
 
 # A folder with one of these is uploaded as a whole, and that file goes last.
-SEALS = ("checksums.sha256", "manifest.json")
+COMMIT_FILES = ("checksums.sha256", "manifest.json")
 # While such a folder is being written or deleted it has this object, which tells that from damage.
 UNFINISHED = ".tinyds-partial"
 _DOWNLOADS_AT_ONCE = 8
@@ -37,15 +37,17 @@ class Mirror:
         self.path = path or url.copy_path
         self.bucket = Bucket(url)
         self.objects: dict[str, StoredObject] = {}  # as last listed, less those of unfinished folders
-        self.markers: list[str] = []  # the UNFINISHED objects
+        self.unfinished_markers: list[str] = []  # the UNFINISHED objects
 
     def listed(self) -> "Mirror":
         listing = self.bucket.listing()
-        self.markers = [name for name in listing if Path(name).name == UNFINISHED]
-        folders = [marker.removesuffix(UNFINISHED) for marker in self.markers]
-        unfinished = tuple(folder for folder in folders if not any(folder + seal in listing for seal in SEALS))
+        self.unfinished_markers = [name for name in listing if Path(name).name == UNFINISHED]
+        folders = [marker.removesuffix(UNFINISHED) for marker in self.unfinished_markers]
+        unfinished = tuple(folder for folder in folders if not any(folder + name in listing for name in COMMIT_FILES))
         self.objects = {
-            name: each for name, each in listing.items() if not name.startswith(unfinished) and name not in self.markers
+            name: each
+            for name, each in listing.items()
+            if not name.startswith(unfinished) and name not in self.unfinished_markers
         }
         return self
 

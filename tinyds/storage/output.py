@@ -106,7 +106,7 @@ class StoredOutput:
             self._require_folder()
             yield self._store
 
-    @heartbeat.excused("waiting for an upload")
+    @heartbeat.grace_period("waiting for an upload")
     def wait(self) -> None:
         """Wait until the store has all that the folder has."""
         self._is_waited_for = True
@@ -139,7 +139,7 @@ class StoredOutput:
         self._store = Store(mirror.listed(), kind, self._lease)
         self._uploader = Uploader(mirror, kind, self._store)
         if not self._lease.is_exclusive:
-            Guard(allow, self._warn, has_begun=bool(self._store.seals)).refuse(
+            Guard(allow, self._warn, has_begun=bool(self._store.commit_markers)).refuse(
                 "no-conditional-writes",
                 f"the store of {mirror.url} has no conditional writes, so two jobs could write there at once",
                 "Use a store that has them",

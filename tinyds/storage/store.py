@@ -29,14 +29,14 @@ class OutputKind(ABC):
     owned: re.Pattern[str]  # the names that are fetched. No other file in the cache is touched
     deferred: re.Pattern[str] | None = None  # those of them that are fetched only when they are needed
     folders: re.Pattern[str]  # matches the folder at the start of a name, for folders that are uploaded as a whole
-    seal: str  # the file of such a folder that has the others' checksums. It is uploaded last
+    commit_file: str  # the file of such a folder that has the others' checksums. It is uploaded last
     logs: re.Pattern[str] | None = None  # files that are uploaded whenever they have changed
     results: tuple[str, ...] = ()  # files that are uploaded, in this order, once the store has the folder below
     results_are_of = ""
 
     @abstractmethod
-    def checksums(self, seal: bytes) -> Mapping[str, str]:
-        """The SHA-256 of each file that a seal lists. Raises ValueError if it is damaged."""
+    def checksums(self, marker: bytes) -> Mapping[str, str]:
+        """The SHA-256 of each file that a commit marker lists. Raises ValueError if it is damaged."""
 
     @abstractmethod
     def may_replace(self, folder: str) -> bool:
@@ -59,7 +59,7 @@ class OutputKind(ABC):
 
 
 class Store:
-    """Wherever a change is cut off, each folder is either whole and sealed, or marked as unfinished."""
+    """Wherever a change is cut off, each folder is either whole and committed, or marked as unfinished."""
 
     def __init__(self, mirror: Mirror, kind: OutputKind, lease: Lease) -> None:
         self._bucket = mirror.bucket
@@ -67,13 +67,14 @@ class Store:
         self._lease = lease
         self._arrived: dict[str, tuple[str, str]] = {}  # the checksum and ETag of each file of an unfinished upload
         self.names = set(filter(kind.owned.fullmatch, mirror.objects))
-        self.seals = {  # the content of each whole folder's
+        self.commit_markers = {  # the content of each whole folder's
             folder: mirror.content_of(name)
             for name in sorted(self.names)
-            if (folder := kind.folder_of(name)) is not None and name == folder + kind.seal
+            if (folder := kind.folder_of(name)) is not None and name == folder + kind.commit_file
         }
-        marked = (marker.removesuffix(UNFINISHED) for marker in mirror.markers)
-        self.unfinished = {folder for folder in marked if kind.owned.fullmatch(folder + kind.seal)}  # not other runs'
+        marked = (marker.removesuffix(UNFINISHED) for marker in mirror.unfinished_markers)
+        # Another run may lie under this one's URL.
+        self.unfinished = {folder for folder in marked if kind.owned.fullmatch(folder + kind.commit_file)}
         self.files_uploaded = 0
 
     def holds(self, folder: str) -> bool:
@@ -116,21 +117,21 @@ class Store:
             self.names.add(name)
         return etag
 
-    def put_folder(self, folder: str, files: Mapping[str, BinaryIO], seal: bytes) -> dict[str, str]:
+    def put_folder(self, folder: str, files: Mapping[str, BinaryIO], marker: bytes) -> dict[str, str]:
         """Upload a folder that the store does not hold, and return its files' ETags. `files` are by name inside it."""
-        checksums = {**self._kind.checksums(seal), self._kind.seal: hashlib.sha256(seal).hexdigest()}
+        checksums = {**self._kind.checksums(marker), self._kind.commit_file: hashlib.sha256(marker).hexdigest()}
         with self._marked_unfinished(folder, files):
-            for name in self._seal_last(files):
+            for name in self._commit_file_last(files):
                 checksum = checksums.get(name, "")
                 has_arrived = checksum and self._arrived.get(folder + name, ("",))[0] == checksum
-                if name == self._kind.seal or not has_arrived:
+                if name == self._kind.commit_file or not has_arrived:
                     size = os.fstat(files[name].fileno()).st_size
                     self._arrived[folder + name] = (
                         checksum,
                         self.put(folder + name, files[name], size, checksum or None),
                     )
         self.names.update(folder + name for name in files)
-        self.seals[folder] = seal
+        self.commit_markers[folder] = marker
         return {name: self._arrived.pop(folder + name)[1] for name in files}
 
     def copy(self, name: str, new_name: str) -> None:
@@ -143,13 +144,13 @@ class Store:
 
     def copy_folder(self, folder: str, new_folder: str, names: Collection[str]) -> None:
         with self._marked_unfinished(new_folder, names):
-            for name in self._seal_last(names):
+            for name in self._commit_file_last(names):
                 self.copy(folder + name, new_folder + name)
 
     def remove(self, folder: str, names: Collection[str]) -> None:
-        """Delete these files of a folder, and its seal."""
+        """Delete these files of a folder, and its commit marker."""
         with self._marked_unfinished(folder, names):
-            self.seals.pop(folder, None)
+            self.commit_markers.pop(folder, None)
             for name in names:
                 self.delete(folder + name)
 
@@ -160,14 +161,14 @@ class Store:
         self._arrived.pop(name, None)
 
     def clear_unfinished(self, folder: str) -> None:
-        """Finish a removal that was cut off, or undo such an upload. Its marker lists the files in question."""
+        """Finish a removal that was cut off, or undo such an upload. Its UNFINISHED object lists the files."""
         present = self._bucket.at(folder).listing()
-        if self._kind.seal in present:  # the change was complete, or had not begun
-            if self._kind.folder_of(folder + self._kind.seal) == folder:
-                self.seals[folder] = self.read(folder + self._kind.seal)
+        if self._kind.commit_file in present:  # the change was complete, or had not begun
+            if self._kind.folder_of(folder + self._kind.commit_file) == folder:
+                self.commit_markers[folder] = self.read(folder + self._kind.commit_file)
                 self.names.update(filter(self._kind.owned.fullmatch, (folder + name for name in present)))
         elif UNFINISHED in present:
-            self.seals.pop(folder, None)
+            self.commit_markers.pop(folder, None)
             for name in present.keys() & self.read(folder + UNFINISHED).decode(errors="replace").splitlines():
                 self.delete(folder + name)
         self.delete(folder + UNFINISHED)
@@ -175,15 +176,15 @@ class Store:
 
     @contextlib.contextmanager
     def _marked_unfinished(self, folder: str, names: Collection[str]) -> Iterator[None]:
-        """Mark a folder with the names that are about to change, and break any seal that it has."""
+        """Mark a folder with the names that are about to change, and delete any commit marker that it has."""
         self._lease.confirm()
         self.unfinished.add(folder)
         self._bucket.write(folder + UNFINISHED, "".join(f"{name}\n" for name in names).encode())
-        if folder + self._kind.seal in self.names:
-            self.delete(folder + self._kind.seal)
+        if folder + self._kind.commit_file in self.names:
+            self.delete(folder + self._kind.commit_file)
         yield
         self.delete(folder + UNFINISHED)
         self.unfinished.remove(folder)
 
-    def _seal_last(self, names: Collection[str]) -> list[str]:
-        return sorted(names, key=lambda name: (name == self._kind.seal, name))
+    def _commit_file_last(self, names: Collection[str]) -> list[str]:
+        return sorted(names, key=lambda name: (name == self._kind.commit_file, name))

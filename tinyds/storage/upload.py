@@ -17,7 +17,9 @@ from tinyds.storage import stamps
 from tinyds.storage.mirror import Mirror, files_in, remove_empty_folders
 from tinyds.storage.store import DamagedInCache, OutputKind, Store
 
-_LAST_SEEN = ".tinyds-last-seen"  # the digests of the store's seals, and of those on their way there. Never uploaded
+_LAST_SEEN = (
+    ".tinyds-last-seen"  # the digests of the store's commit markers, and of those on their way there. Never uploaded
+)
 
 
 class Uploader:
@@ -27,22 +29,26 @@ class Uploader:
         self._kind = kind
         self._store = store
         self._sending: set[str] = set()
-        self._newest: dict[Path, tuple[str, bytes]] = {}  # by parent, the folder that was written last, and its seal
-        self._rewritten: set[str] = set()  # folders that may differ from the store's, though they have the same seal
+        self._newest: dict[
+            Path, tuple[str, bytes]
+        ] = {}  # by parent, the folder that was written last, and its commit marker
+        self._rewritten: set[str] = (
+            set()
+        )  # folders that may differ from the store's, though they have the same commit marker
         self.folders_uploaded = 0
-        self.damaged: dict[str, bytes] = {}  # the seals of the folders that cannot be uploaded
+        self.damaged: dict[str, bytes] = {}  # the commit markers of the folders that cannot be uploaded
 
     def note_written(self, folder: str) -> None:
         """Take note of a folder that the job has just written, and that the store must get."""
-        self._newest[Path(folder).parent] = folder, self._seal_of(folder)
+        self._newest[Path(folder).parent] = folder, self._commit_marker_of(folder)
         names = self._under(folder, self._scan())
         if self._kind.may_replace(folder) and not all(stamps.recorded_etag(self._path / name) for name in names):
             self._rewritten.add(folder)
 
     def newest_if_missing(self) -> str | None:
         """The job's last checkpoint, its final model or its packed data, if the store does not have that."""
-        for folder, seal in self._newest.values():
-            if self._store.seals.get(folder) != seal or folder in self.damaged:
+        for folder, marker in self._newest.values():
+            if self._store.commit_markers.get(folder) != marker or folder in self.damaged:
                 return folder
         return None
 
@@ -54,17 +60,17 @@ class Uploader:
         for folder in self._store.unfinished - set(unsent):
             self._store.clear_unfinished(folder)
         for folder in unsent:
-            seal = self._seal_of(folder)
+            marker = self._commit_marker_of(folder)
             try:
                 with self._opened(folder, local) as files:
                     self._upload_logs(local)  # a checkpoint must never be ahead of the logs
-                    self._upload_folder(folder, files, seal)
+                    self._upload_folder(folder, files, marker)
             except DamagedInCache:
-                if self._seal_of(folder):  # or else it has been pruned
-                    self.damaged[folder] = seal
+                if self._commit_marker_of(folder):  # or else it has been pruned
+                    self.damaged[folder] = marker
         self._upload_logs(local)
         final = self._kind.results_are_of
-        if self._store.seals.get(final) == self._seal_of(final):
+        if self._store.commit_markers.get(final) == self._commit_marker_of(final):
             for name in results:
                 self._upload_file(name)
         self._kind.prune(self._store)
@@ -76,10 +82,10 @@ class Uploader:
             stored, sending = json.loads((self._path / _LAST_SEEN).read_bytes())
         except (OSError, ValueError):
             stored, sending = [], []
-        if stored and not self._store.seals:
+        if stored and not self._store.commit_markers:
             return False
-        seen = {*stored, *sending, *(_digest(self._seal_of(folder)) for folder in self._store.seals)}
-        return seen.issuperset(map(_digest, self._store.seals.values()))
+        seen = {*stored, *sending, *(_digest(self._commit_marker_of(folder)) for folder in self._store.commit_markers)}
+        return seen.issuperset(map(_digest, self._store.commit_markers.values()))
 
     def prefer_own_logs(self) -> None:
         """If there are folders to upload, have this job's logs go with them. Another job may have cut the store's."""
@@ -89,7 +95,7 @@ class Uploader:
                 stamps.forget(self._path / name)
 
     def remember_the_store(self) -> None:
-        stored = sorted(map(_digest, self._store.seals.values()))
+        stored = sorted(map(_digest, self._store.commit_markers.values()))
         with contextlib.suppress(OSError):  # a full disk must not hold up an upload
             write_text(self._path / _LAST_SEEN, json.dumps([stored, sorted(self._sending)]))
 
@@ -98,7 +104,9 @@ class Uploader:
         mirror = self._mirror
         outdated = [name for name in self._scan() if not mirror.has_copy_of(name)]
         # If the store has lost every folder, as to a lifecycle rule, these may be the last copies.
-        last_copies = {name for name in outdated if self._kind.folder_of(name) is not None and not self._store.seals}
+        last_copies = {
+            name for name in outdated if self._kind.folder_of(name) is not None and not self._store.commit_markers
+        }
         unsent = [name for name in outdated if name in last_copies or not self._has_been_stored(name)]
         aside = unused_path(mirror.url.unsent_path)
         for name in unsent:
@@ -113,26 +121,28 @@ class Uploader:
     def _has_been_stored(self, name: str) -> bool:
         """Whether the store has, or once had, all that a file holds."""
         folder = self._kind.folder_of(name)
-        if folder is not None and self._seal_of(folder):  # which counts only as a whole
-            if self._seal_of(folder) == self._store.seals.get(folder):
+        if folder is not None and self._commit_marker_of(folder):  # which counts only as a whole
+            if self._commit_marker_of(folder) == self._store.commit_markers.get(folder):
                 return name in self._mirror.objects
-            name = folder + self._kind.seal
+            name = folder + self._kind.commit_file
         return bool(stamps.recorded_etag(self._path / name)) or self._mirror.begins_with_local_file(name)
 
     def _unsent_folders(self, local: Collection[str]) -> list[str]:
         """With the newest checkpoint first, because that matters most."""
         unsent = []
         for folder in {self._kind.folder_of(name) for name in local}:
-            if folder is None or (seal := self._seal_of(folder)) in (b"", self.damaged.get(folder)):
+            if folder is None or (marker := self._commit_marker_of(folder)) in (b"", self.damaged.get(folder)):
                 continue
-            is_new = seal != self._store.seals.get(folder) and self._has_changed(folder + self._kind.seal)
+            is_new = marker != self._store.commit_markers.get(folder) and self._has_changed(
+                folder + self._kind.commit_file
+            )
             if is_new or folder in self._rewritten:
                 unsent.append(folder)
         return sorted(unsent, key=lambda folder: (folder.count("/"), folder), reverse=True)
 
-    def _upload_folder(self, folder: str, files: dict[str, BufferedReader], seal: bytes) -> None:
+    def _upload_folder(self, folder: str, files: dict[str, BufferedReader], marker: bytes) -> None:
         try:
-            checksums = self._kind.checksums(seal)
+            checksums = self._kind.checksums(marker)
         except ValueError:
             raise DamagedInCache(folder) from None
         if not checksums.keys() <= files.keys():
@@ -144,12 +154,12 @@ class Uploader:
             if not (is_whole and self._kind.may_replace(folder)):
                 raise DamagedInCache(folder)
             self._kind.make_way(self._store, folder)
-        self._sending.add(_digest(seal))
+        self._sending.add(_digest(marker))
         self.remember_the_store()
         statuses = {name: os.fstat(file.fileno()) for name, file in files.items()}
-        for name, etag in self._store.put_folder(folder, files, seal).items():
+        for name, etag in self._store.put_folder(folder, files, marker).items():
             stamps.record(self._path / folder / name, etag, statuses[name])
-        self._sending.remove(_digest(seal))
+        self._sending.remove(_digest(marker))
         self._rewritten.discard(folder)
         self.folders_uploaded += 1
 
@@ -193,9 +203,9 @@ class Uploader:
             before = names
         return set(filter(self._kind.owned.fullmatch, names))
 
-    def _seal_of(self, folder: str) -> bytes:
+    def _commit_marker_of(self, folder: str) -> bytes:
         try:
-            return (self._path / folder / self._kind.seal).read_bytes()
+            return (self._path / folder / self._kind.commit_file).read_bytes()
         except FileNotFoundError:
             return b""
 
@@ -210,5 +220,5 @@ class Uploader:
         return [name for name in names if name.startswith(folder)]
 
 
-def _digest(seal: bytes) -> str:
-    return hashlib.sha256(seal).hexdigest()
+def _digest(marker: bytes) -> str:
+    return hashlib.sha256(marker).hexdigest()

@@ -53,7 +53,7 @@ class Callbacks:
             event = Event(step, dict(metrics))
             try:
                 # An evaluation of the user's own may take any time, and show no progress.
-                with heartbeat.excused("in a callback") if method == "on_evaluation" else contextlib.nullcontext():
+                with heartbeat.grace_period("in a callback") if method == "on_evaluation" else contextlib.nullcontext():
                     getattr(callback, method)(event)
             except Exception as error:
                 self._error = self._error or error

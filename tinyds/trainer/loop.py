@@ -18,7 +18,7 @@ from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.meter import Meter
 from tinyds.trainer.profiling import Profiler
 from tinyds.trainer.resume import trainer_state
-from tinyds.trainer.stopping import StopReason, StopVote
+from tinyds.trainer.stopping import StopFlags, StopReason
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Loop:
     checkpoints: CheckpointWriter
     report: Report
     profiler: Profiler
-    stop_vote: StopVote
+    stop_flags: StopFlags
 
     def run(self) -> StopReason:
         """Train to the plan's last step, or until there is a reason to pause."""
@@ -47,19 +47,19 @@ class Loop:
             with self.profiler.watching(step):
                 with meter.timing("data_wait_seconds"):
                     batch = self.loader.batch(step)
-                readout = Readout(meter.statistics_for(step), self.stop_vote.ballot)
+                readout = Readout(meter.statistics_for(step), self.stop_flags.own_flag)
                 result = self.engine.train_step(step, batch, plan.schedule.learning_rate_at(step), readout)
             meter.record(result)
             self.watch_loss(step, result)
-            stop = self.stop_vote.outcome(step, result.reading.vote)
+            stop = self.stop_flags.outcome(step, result.reading.stop_flag)
             if plan.logs_at(step):
                 report.training(step, meter.scalars())
             validation = {}
             if plan.evaluates_at(step):
                 validation = self.evaluate(step)
             # An evaluation can be long, and a callback that asks to stop means this very step.
-            if plan.evaluates_at(step) or (plan.logs_at(step) and self.stop_vote.has_callbacks):
-                stop = max(stop, self.stop_vote.ask_now())
+            if plan.evaluates_at(step) or (plan.logs_at(step) and self.stop_flags.has_callbacks):
+                stop = max(stop, self.stop_flags.ask_now())
             report.step_done(step)
             is_due = plan.saves_at(step) or bool(stop)
             if is_due or (plan.saves_best and is_new_best(meter.progress, validation)):

@@ -27,7 +27,7 @@ class Profiler:
 
     def close(self) -> None:
         if self._trace:
-            with heartbeat.excused("writing a profile"):
+            with heartbeat.grace_period("writing a profile"):
                 self._trace.stop()
                 self._path.parent.mkdir(exist_ok=True)
                 self._trace.export_chrome_trace(str(self._path))

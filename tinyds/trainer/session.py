@@ -21,7 +21,7 @@ from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
 from tinyds.storage.urls import with_urls
 from tinyds.tracking.callbacks import Callback, Callbacks
-from tinyds.trainer import recovery, rehearsal, resume, setup, summary
+from tinyds.trainer import dry_run, recovery, resume, setup, summary
 from tinyds.trainer.finish import finish
 from tinyds.trainer.loop import Loop
 from tinyds.trainer.result import TrainResult
@@ -61,8 +61,8 @@ def run_session(
         if world.device.type == "cpu":  # start-up frees large tensors that would otherwise stay in this rank's memory
             cleanup.callback(hardware.restore_malloc)
             hardware.keep_freed_memory(False)
-        plan = setup.uncompiled_if_need_be(plan, world)
-        plan = rehearsal.with_a_micro_batch_that_fits(plan, world)
+        plan = setup.disable_compile_if_unsupported(plan, world)
+        plan = dry_run.find_micro_batch_size(plan, world)
         summary.show_start(plan, world, checkpoint, resume.accepted_changes(plan, state) if state else [])
         try:
             loop = setup.build_loop(plan, folder, storage, world, checkpoint, interruptions, hooks, cleanup)

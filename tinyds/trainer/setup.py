@@ -25,7 +25,7 @@ from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.loop import Loop
 from tinyds.trainer.meter import Meter
 from tinyds.trainer.profiling import Profiler
-from tinyds.trainer.stopping import Interruptions, StopVote
+from tinyds.trainer.stopping import Interruptions, StopFlags
 from tinyds.trainer.straggler import WaitSampler
 from tinyds.trainer.tracking import start_trackers
 
@@ -45,7 +45,7 @@ def require_precision(plan: Plan, world: World) -> None:
             )
 
 
-def uncompiled_if_need_be(plan: Plan, world: World) -> Plan:
+def disable_compile_if_unsupported(plan: Plan, world: World) -> Plan:
     """The plan, or one like it that does not compile, if torch.compile does not work on this machine."""
     error = compile_failure(world.device) if plan.execution.torch_compile else None
     if error is None:
@@ -137,5 +137,5 @@ def build_loop(
         checkpoints=closed_at_the_end(writer),
         report=report,
         profiler=closed_at_the_end(Profiler(plan.logging.profile_steps, folder.profile, world.rank)),
-        stop_vote=closed_at_the_end(StopVote(plan.stopping, interruptions, folder, writer, callbacks, world)),
+        stop_flags=closed_at_the_end(StopFlags(plan.stopping, interruptions, folder, writer, callbacks, world)),
     )

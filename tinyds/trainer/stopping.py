@@ -97,11 +97,11 @@ def _say_if_it_can_be(message: bytes) -> None:
         os.write(2, message)
 
 
-class StopVote:
+class StopFlags:
     """Brings the ranks to agree on whether to pause, without holding up a step.
 
-    Each rank's ballot travels in the all-reduce that a step makes anyway. The STOP file may be on a slow shared disk,
-    so the first rank looks for it in the background.
+    Each rank's stop flag travels in the all-reduce that a step makes anyway. The STOP file may be on a slow shared
+    disk, so the first rank looks for it in the background.
     """
 
     def __init__(
@@ -123,7 +123,7 @@ class StopVote:
         self._thread = ThreadPoolExecutor(1, "tinyds-stop-file")
         self._search = self._thread.submit(self._take_stop_file)
 
-    def ballot(self) -> int:
+    def own_flag(self) -> int:
         """This rank's own reason to pause, if it has one."""
         if self._checkpoints.has_failed:
             return StopReason.FAILED_SAVE
@@ -131,15 +131,15 @@ class StopVote:
             return StopReason.CALLBACK
         return max(self._interruptions.reason(self._stopping.max_minutes), self._stop_file_reason())
 
-    def outcome(self, step: int, highest_ballot: int) -> StopReason:
+    def outcome(self, step: int, highest_flag: int) -> StopReason:
         """The reason to pause after a step, which is the same on all ranks."""
-        if not highest_ballot and step == self._stopping.stop_at_step:
+        if not highest_flag and step == self._stopping.stop_at_step:
             return StopReason.STEP
-        return StopReason(highest_ballot)
+        return StopReason(highest_flag)
 
     def ask_now(self) -> StopReason:
-        """Hold a vote outside a step, which makes the ranks wait for each other."""
-        return StopReason(self._world.max(int(self.ballot())))
+        """Exchange the flags outside a step, which makes the ranks wait for each other."""
+        return StopReason(self._world.max(int(self.own_flag())))
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -35,7 +35,7 @@ class RepeatCheck:
 
     def add(self, name: str, content: str | np.ndarray) -> None:
         data = content.encode() if isinstance(content, str) else content.tobytes()
-        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[self._context.bookmarks.here.split])
+        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[self._context.cursors.here.split])
         if key >= self._hash_limit:
             return
         self._current.name = name

@@ -37,7 +37,7 @@ class ResultCheck:
         self._ids = IdCheck(vocabulary, context)
         self._markers = MarkerCheck(vocabulary, context)
         self._repeats = RepeatCheck(context)
-        self._totals = context.bookmarks.here  # which a resumed pass starts with
+        self._totals = context.cursors.here  # which a resumed pass starts with
 
     def watch(self, item: Input) -> Iterator[DocumentPart]:
         """Read one input, showing each part of it to the checks."""

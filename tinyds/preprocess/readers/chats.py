@@ -54,7 +54,7 @@ def read_chats(
             continue
         whole = json.dumps(conversation, ensure_ascii=False, default=str)
         if not whole.isascii() and _PRIVATE_USE.search(whole):
-            context.bookmarks.here.is_mended = True
+            context.cursors.here.is_mended = True
         if context.keeps(whole, name, unit, number):
             text = "".join(f"{message['content']}\n" for message in conversation.messages) or "\n"
             yield DocumentPart(text, chat=Chat(place, conversation))

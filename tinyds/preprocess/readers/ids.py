@@ -91,7 +91,7 @@ def read_id_file(path: Path, context: ReadContext) -> Iterator[DocumentPart]:
         index = None if is_npy else index_beside(path, plain.stat().st_size)
         if index:
             dtype, offset, count = index.dtype, 0, plain.stat().st_size // index.dtype.itemsize
-            context.bookmarks.here.is_mended = True
+            context.cursors.here.is_mended = True
         elif is_npy:
             dtype, offset, count = _npy_layout(path, plain)
         else:

@@ -17,7 +17,7 @@ class RankReport(NamedTuple):
     megabytes_moved: int = 0  # read and written, where that counts as progress
     milestones: int = 0
     beats: int = 0
-    is_excused: bool = True
+    in_grace_period: bool = True
     activity: str = "starting up"
     collectives_issued: int = 0
     collectives_started: int = 0
@@ -98,13 +98,13 @@ class Judge:
             self._stopped_for = dict.fromkeys(reports, 0.0)
             self._silent_for = {rank: min(time, 0.6 * self._limit) for rank, time in self._silent_for.items()}
             return None
-        if _is_excused(reports):
+        if _is_in_grace_period(reports):
             self._restart_clocks()
         # Only the ranks that are behind are looked at, because one that waits for a GPU spins as if it were computing.
         if any(reports[rank].is_computing_at_start for rank in _furthest_behind(reports)):
             self._idle_for = 0.0
 
-        # A rank that cannot run at all has no excuse, whatever it was doing.
+        # A rank that cannot run at all gets no grace period, whatever it was doing.
         is_stall = (
             self._idle_for >= self._limit
             or self._without_progress_for >= max(self._limit, _LEAST_COMPUTING_SECONDS)
@@ -118,10 +118,10 @@ class Judge:
         return Stall(silent, SILENT) if silent else _blame(reports)
 
 
-def _is_excused(reports: Mapping[int, RankReport]) -> bool:
+def _is_in_grace_period(reports: Mapping[int, RankReport]) -> bool:
     """Whether a rank may rightly be keeping the others waiting. One that is a milestone ahead of another is not."""
     fewest = min(report.milestones for report in reports.values())
-    return any(report.is_excused for report in reports.values() if report.milestones == fewest)
+    return any(report.in_grace_period for report in reports.values() if report.milestones == fewest)
 
 
 def _furthest_behind(reports: Mapping[int, RankReport]) -> list[int]:

@@ -42,7 +42,7 @@ def ending_on_a_stall(world: World, minutes: float | None, ending_file: Path) ->
         links = _connect(world, cleanup) if minutes else None
         if minutes and links is not None:
             cleanup.enter_context(_watchdog(world.rank, minutes, ending_file, links))
-            cleanup.enter_context(_compiling_excused())
+            cleanup.enter_context(_grace_while_compiling())
         yield
 
 
@@ -106,12 +106,12 @@ def _pulse(to_watchdog: socket.socket, interval: float) -> None:
 
 
 @contextlib.contextmanager
-def _compiling_excused() -> Iterator[None]:
+def _grace_while_compiling() -> Iterator[None]:
     """torch.compile may compile again at any step, for a new shape or branch."""
     compiling = contextlib.ExitStack()
 
     def on_start(_: object) -> None:
-        compiling.enter_context(heartbeat.excused("compiling", _COMPILING_SECONDS))
+        compiling.enter_context(heartbeat.grace_period("compiling", _COMPILING_SECONDS))
 
     def on_end(_: object) -> None:
         compiling.close()

@@ -97,11 +97,11 @@ class _WatchedRank:
         self._pulses = pulses
         phase = fields.pop("phase")
         state = self._read(f"task/{self._orders.native_thread}/stat").rpartition(b")")[2][1:2]
-        is_excused = time.monotonic() < fields.pop("excused_until")
+        in_grace_period = time.monotonic() < fields.pop("grace_ends")
         is_unseen = not state and phase != Phase.STEPPING  # with no /proc, a download or a save looks like a hang
         return RankReport(
             process=f"pid {self._orders.pid} on {socket.gethostname()}",
-            is_excused=is_excused or is_unseen,
+            in_grace_period=in_grace_period or is_unseen,
             is_stopped=state in (b"T", b"t"),
             is_computing_at_start=state == b"R" and phase == Phase.STARTING,
             # In a step, an upload in the background must not hide a hang.

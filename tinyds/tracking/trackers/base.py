@@ -19,7 +19,7 @@ class Deadlines(BaseModel):
 class RunDescription(BaseModel):
     name: str  # for a tracked run that is given no other
     given_name: str | None
-    folder: Path  # for the bookmarks, and the clients' own files
+    folder: Path  # for the cursors, and the clients' own files
     metrics: Path
     resumed_at: int
     has_checkpoint: bool  # of its own
@@ -29,7 +29,7 @@ class RunDescription(BaseModel):
     config_text: str
 
 
-class Bookmark(BaseModel):
+class TrackerCursor(BaseModel):
     """Which tracked run a run folder logs to, and how far it has got. It holds no address and no credential."""
 
     id: str | None = None
@@ -56,10 +56,10 @@ class Bookmark(BaseModel):
 
 def has_whole_log(folder: Path, tracker: str, ending: Ending) -> bool:
     try:
-        bookmark = Bookmark.model_validate_json((folder / f"{tracker}.json").read_bytes())
+        cursor = TrackerCursor.model_validate_json((folder / f"{tracker}.json").read_bytes())
     except (OSError, ValueError):
         return False
-    return bookmark.ended_as == ending
+    return cursor.ended_as == ending
 
 
 class TrackerClient(ABC):
@@ -69,8 +69,8 @@ class TrackerClient(ABC):
         self.run = run
 
     @abstractmethod
-    def open(self, bookmark: Bookmark) -> None:
-        """Continue the bookmark's tracked run or start one, and make the bookmark say what the tracker holds."""
+    def open(self, cursor: TrackerCursor) -> None:
+        """Continue the cursor's tracked run or start one, and make the cursor say what the tracker holds."""
 
     @abstractmethod
     def describe(self) -> None:

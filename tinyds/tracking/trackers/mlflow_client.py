@@ -14,14 +14,14 @@ from mlflow.exceptions import MlflowException
 
 from tinyds.core.formatting import shown
 from tinyds.core.locks import locked
-from tinyds.tracking.trackers.base import Bookmark, Ending, Row, TrackerClient
+from tinyds.tracking.trackers.base import Ending, Row, TrackerClient, TrackerCursor
 
 _SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 
 
 class MlflowTrackingClient(TrackerClient):
-    def open(self, bookmark: Bookmark) -> None:
+    def open(self, cursor: TrackerCursor) -> None:
         # The sender tries again by itself. MLflow's own seven tries would hide the cause for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         self._client = _connected_client()
@@ -29,12 +29,12 @@ class MlflowTrackingClient(TrackerClient):
         if stated_id := os.environ.get("MLFLOW_RUN_ID"):
             tracked = self._client.get_run(stated_id)
         else:
-            tracked = self._existing_run(bookmark.id) or self._new_run()
+            tracked = self._existing_run(cursor.id) or self._new_run()
         self._id = tracked.info.run_id
         self._recorded_parameters = tracked.data.params
-        if self._id != bookmark.id:
-            bookmark.rewind(-1)
-        bookmark.id = self._id
+        if self._id != cursor.id:
+            cursor.rewind(-1)
+        cursor.id = self._id
         self._client.update_run(self._id, status="RUNNING", name=self.run.given_name)
 
     def describe(self) -> None:

@@ -96,7 +96,7 @@ class _TrackerProcess:
         if self._feeding.is_alive():
             self._lines.put(json.dumps(entry) + "\n")
 
-    @heartbeat.excused("waiting for a tracker")
+    @heartbeat.grace_period("waiting for a tracker")
     def wait_until(self, deadline: float) -> None:
         self._listening.join(max(0.0, deadline - time.monotonic()))
         if self._listening.is_alive():

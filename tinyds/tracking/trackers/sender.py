@@ -15,7 +15,7 @@ from tinyds.core.errors import cause_of
 from tinyds.core.files import write_text
 from tinyds.core.locks import locked
 from tinyds.runs.metrics import read_metrics
-from tinyds.tracking.trackers.base import Bookmark, Ending, Row, TrackerClient
+from tinyds.tracking.trackers.base import Ending, Row, TrackerClient, TrackerCursor
 
 _SAMPLES = "samples"
 _ROWS_PER_CALL = 50
@@ -26,10 +26,10 @@ _LAST_RETRY_SECONDS = 60.0
 class Sender:
     """`add` and `end` never block. `run` does the sending, in another thread."""
 
-    def __init__(self, client: TrackerClient, bookmark_file: Path, complain: Callable[[str], None]) -> None:
+    def __init__(self, client: TrackerClient, cursor_file: Path, complain: Callable[[str], None]) -> None:
         self._client = client
         self._run = client.run
-        self._bookmark_file = bookmark_file
+        self._cursor_file = cursor_file
         self._complain = complain
         self._entries: collections.deque[dict[str, Any]] = collections.deque()
         self._has_news = threading.Event()
@@ -55,8 +55,8 @@ class Sender:
     def run(self) -> None:
         self._run.folder.mkdir(exist_ok=True)
         # The sender of a trainer that was killed may still be finishing.
-        with locked(self._bookmark_file.with_name(f".{self._bookmark_file.stem}.lock"), wait=True):
-            self._bookmark = self._starting_bookmark()
+        with locked(self._cursor_file.with_name(f".{self._cursor_file.stem}.lock"), wait=True):
+            self._cursor = self._starting_cursor()
             if not self._with_retries(self._open):
                 return
             self._once(self._client.describe)
@@ -67,37 +67,37 @@ class Sender:
     def _finish(self, is_all_sent: bool) -> None:
         self._client.finish(self._ending)
         if is_all_sent:
-            self._bookmark.ended_as = self._ending
-            self._save_bookmark()
+            self._cursor.ended_as = self._ending
+            self._save_cursor()
 
-    def _starting_bookmark(self) -> Bookmark:
+    def _starting_cursor(self) -> TrackerCursor:
         try:
-            bookmark = Bookmark.model_validate_json(self._bookmark_file.read_bytes())
+            cursor = TrackerCursor.model_validate_json(self._cursor_file.read_bytes())
         except FileNotFoundError:
-            bookmark = Bookmark()
+            cursor = TrackerCursor()
         except ValidationError:
-            self._complain(f"{self._bookmark_file} is damaged, so a new tracked run starts")
-            bookmark = Bookmark()
-        if bookmark.recipe != self._run.recipe:  # the steps that are run again will not come out as they were sent
-            bookmark.rewind(self._run.resumed_at)
+            self._complain(f"{self._cursor_file} is damaged, so a new tracked run starts")
+            cursor = TrackerCursor()
+        if cursor.recipe != self._run.recipe:  # the steps that are run again will not come out as they were sent
+            cursor.rewind(self._run.resumed_at)
             if not self._run.has_checkpoint:  # nothing is left of the earlier attempt
-                bookmark = Bookmark()
-        bookmark.recipe = self._run.recipe
-        bookmark.ended_as = None
-        return bookmark
+                cursor = TrackerCursor()
+        cursor.recipe = self._run.recipe
+        cursor.ended_as = None
+        return cursor
 
     def _open(self) -> None:
         try:
-            self._client.open(self._bookmark)
+            self._client.open(self._cursor)
         finally:  # the tracked run may exist, even if a later call failed
-            self._save_bookmark()
+            self._save_cursor()
 
     def _missed_entries(self) -> list[dict[str, Any]]:
         """The steps from before this command that the tracker lacks. metrics.jsonl has them."""
         entries = []
         for row in read_metrics(self._run.metrics):
             step = row.pop("step")
-            if self._bookmark.step <= step <= self._run.resumed_at:
+            if self._cursor.step <= step <= self._run.resumed_at:
                 scalars = {tag: math.nan if value is None else value for tag, value in row.items()}
                 entries.append({"step": step, "scalars": scalars})
         return entries
@@ -115,14 +115,14 @@ class Sender:
         return True
 
     def _send_samples(self, step: int, samples: list[str]) -> None:
-        if self._bookmark.lacks(step, _SAMPLES):
+        if self._cursor.lacks(step, _SAMPLES):
             self._once(lambda: self._client.samples(step, samples))
-            self._bookmark.advance(step, [_SAMPLES])
+            self._cursor.advance(step, [_SAMPLES])
 
     def _send_rows(self) -> bool:
         """Send the scalars at the head of the queue. Returns whether the tracker took them."""
         rows: list[Row] = []
-        advanced = self._bookmark.model_copy()
+        advanced = self._cursor.model_copy()
         while self._entries and "scalars" in self._entries[0] and len(rows) < _ROWS_PER_CALL:
             entry = self._entries.popleft()
             step = entry["step"]
@@ -132,12 +132,12 @@ class Sender:
                 advanced.advance(step, list(scalars))
         if rows and not self._with_retries(lambda: self._client.scalars(rows)):
             return False
-        self._bookmark = advanced
-        self._once(self._save_bookmark)
+        self._cursor = advanced
+        self._once(self._save_cursor)
         return True
 
-    def _save_bookmark(self) -> None:
-        write_text(self._bookmark_file, self._bookmark.model_dump_json(indent=2) + "\n")
+    def _save_cursor(self) -> None:
+        write_text(self._cursor_file, self._cursor.model_dump_json(indent=2) + "\n")
 
     def _once(self, call: Callable[[], None]) -> None:
         """Make a call whose failure must not keep the scalars back. Files may go to another server than they do."""

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import yaml
 from wandb import Html, Settings, init, setup
 
-from tinyds.tracking.trackers.base import Bookmark, Ending, Row, TrackerClient
+from tinyds.tracking.trackers.base import Ending, Row, TrackerClient, TrackerCursor
 
 _AXIS = "step"
 
 
 class WandbClient(TrackerClient):
-    def open(self, bookmark: Bookmark) -> None:
+    def open(self, cursor: TrackerCursor) -> None:
         stated = setup().settings  # by the WANDB_ variables and W&B's own settings files
         self._tracked = init(
-            id=stated.run_id or bookmark.id,
+            id=stated.run_id or cursor.id,
             resume="allow",
-            project=stated.project or bookmark.project or "tinyds",
-            entity=stated.entity or bookmark.entity,
-            name=self.run.given_name or stated.run_name or (None if bookmark.id else self.run.name),
+            project=stated.project or cursor.project or "tinyds",
+            entity=stated.entity or cursor.entity,
+            name=self.run.given_name or stated.run_name or (None if cursor.id else self.run.name),
             dir=os.environ.get("WANDB_DIR") or self.run.folder,
             settings=Settings(console="off", x_stats_pid=os.getppid()),  # system metrics are the trainer's
         )
@@ -28,12 +28,12 @@ class WandbClient(TrackerClient):
         self._tracked.define_metric(_AXIS, hidden=True)
         self._tracked.define_metric("*", step_metric=_AXIS)
         self._next_step = self._tracked.step
-        if self._tracked.id != bookmark.id:
-            bookmark.rewind(-1)
+        if self._tracked.id != cursor.id:
+            cursor.rewind(-1)
         elif not self._tracked.offline:  # a kill may have come between logging a step and uploading it
-            bookmark.rewind(self._next_step - 1)
-        bookmark.id, bookmark.project = self._tracked.id, self._tracked.project
-        bookmark.entity = self._tracked.entity or None
+            cursor.rewind(self._next_step - 1)
+        cursor.id, cursor.project = self._tracked.id, self._tracked.project
+        cursor.entity = self._tracked.entity or None
 
     def describe(self) -> None:
         config = self.run.hyperparameters | {"settings": yaml.safe_load(self.run.config_text)}

@@ -21,8 +21,8 @@ class ReadersMemory:
 
 
 @dataclass
-class ReadingPlace:
-    """A place in a pass over the input, with all that the pass remembers by then. A bookmark is a copy of one."""
+class Cursor:
+    """A place in a pass over the input, with all that the pass remembers by then."""
 
     split: str = "train"
     input: int = 0  # among that split's
@@ -55,30 +55,30 @@ class ReadingPlace:
         self.column = None
 
 
-class Bookmarks:
-    """The bookmarks of one pass. Reading runs ahead of writing, so the newest may not be of use yet."""
+class Cursors:
+    """The cursor of one pass, and its saved copies. Reading runs ahead of writing, so the newest may be too new."""
 
-    def __init__(self, start: ReadingPlace | None = None) -> None:
+    def __init__(self, start: Cursor | None = None) -> None:
         self.start = start
-        self.here = copy.deepcopy(start) or ReadingPlace()  # which the pass keeps up to date
+        self.here = copy.deepcopy(start) or Cursor()  # which the pass keeps up to date
         self._behind_the_writer = start
-        self._ahead: deque[ReadingPlace] = deque()
-        self._leaves_more = True
+        self._ahead: deque[Cursor] = deque()
+        self._is_saving = True
 
-    def leave_one(self, memory: ReadersMemory) -> None:
-        """Mark this place. Every document before it must have been passed on, and none after it read."""
-        if self._leaves_more:
+    def save(self, memory: ReadersMemory) -> None:
+        """Save a copy of the cursor. Every document before it must have been passed on, and none after it read."""
+        if self._is_saving:
             self._ahead.append(copy.deepcopy(dataclasses.replace(self.here, remembered_by_readers=memory)))
 
-    def leave_no_more(self) -> None:
-        self._leaves_more = False
+    def stop_saving(self) -> None:
+        self._is_saving = False
 
     def counting(self, segments: Iterable[T]) -> Iterator[T]:
         for segment in segments:
             self.here.segments += 1
             yield segment
 
-    def last_within(self, segments_written: int) -> ReadingPlace | None:
+    def last_within(self, segments_written: int) -> Cursor | None:
         while self._ahead and self._ahead[0].segments <= segments_written:
             self._behind_the_writer = self._ahead.popleft()
         return self._behind_the_writer

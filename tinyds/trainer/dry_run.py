@@ -1,8 +1,8 @@
 """Tries a derived micro-batch before training starts, and lowers it on all ranks if any runs out of memory.
 
-The trial cannot be a real step. A rank that ran out of memory there would leave the others waiting inside a collective,
-from which NCCL has no way back. So each rank runs one forward and backward pass alone, on a stand-in for the model,
-while a block of memory takes the place of the engine's weights, gradients and optimizer state.
+The dry run cannot be a real step. A rank that ran out of memory there would leave the others waiting inside a
+collective, from which NCCL has no way back. So each rank runs one forward and backward pass alone, on a stand-in for
+the model, while a block of memory takes the place of the engine's weights, gradients and optimizer state.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class _AbsentGroup(SequenceGroup):
         return tensor
 
 
-def with_a_micro_batch_that_fits(plan: Plan, world: World) -> Plan:
+def find_micro_batch_size(plan: Plan, world: World) -> Plan:
     """The plan, or one like it with a smaller micro-batch and the same global batch."""
     if any(plan.origins[key] != DERIVED for key in _DERIVED_FROM_MEMORY):
         return plan
@@ -51,7 +51,7 @@ def with_a_micro_batch_that_fits(plan: Plan, world: World) -> Plan:
 
 def _fits(plan: Plan, world: World) -> bool:
     try:
-        _rehearse(plan, world.device)
+        _dry_run(plan, world.device)
         fits = True
     except (MemoryError, RuntimeError) as error:
         if not hardware.is_out_of_memory(error):
@@ -74,13 +74,13 @@ def stand_in_for(plan: Plan) -> tuple[int, float]:
     uncompiled = dataclasses.replace(real, compiled=False)
     real_bytes = real.activation_bytes(layout, plan.batch)
     for sequences in range(plan.batch.micro, 0, -1):
-        rehearsed_bytes = uncompiled.activation_bytes(layout, dataclasses.replace(plan.batch, micro=sequences))
-        if rehearsed_bytes <= real_bytes:
+        dry_run_bytes = uncompiled.activation_bytes(layout, dataclasses.replace(plan.batch, micro=sequences))
+        if dry_run_bytes <= real_bytes:
             break
-    return sequences, max(0, real.state_bytes(layout, plan.batch) + real_bytes - rehearsed_bytes)
+    return sequences, max(0, real.state_bytes(layout, plan.batch) + real_bytes - dry_run_bytes)
 
 
-def _rehearse(plan: Plan, device: torch.device) -> None:
+def _dry_run(plan: Plan, device: torch.device) -> None:
     execution = plan.execution
     sequences, held_bytes = stand_in_for(plan)
     engine_state = torch.empty(int(held_bytes), dtype=torch.uint8, device=device)
