@@ -78,6 +78,8 @@ def test_a_run_whose_preset_was_scaled_resumes_with_its_rate_and_batch(data, tmp
     command |= {"model.num_attention_heads": 2, "training.lr_scheduler_type": "constant"}
     as_first_scaled = {"training.learning_rate": 0.00141, "training.global_batch_size": 16}  # from 0.001 and 32
     tinyds.train(command | as_first_scaled | {"training.stop_at_step": 1}, config="llama-15m")
+    runs.as_the_first_release_saved(runs.checkpoint(tmp_path, 1))
+    tinyds.train(command | {"training.stop_at_step": 2}, config="llama-15m")
     assert tinyds.train(command, config="llama-15m").finished
     assert runs.curve(tmp_path, "train/learning_rate") == [0.00141] * 3
     assert runs.curve(tmp_path, "train/tokens_seen")[-1] == 3 * 16 * 32

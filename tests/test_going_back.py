@@ -11,7 +11,7 @@ from pytest import approx
 from support import reference
 from support.cases import slow
 from support.jobs import Job
-from support.runs import checkpoint, curve, flip_a_byte, forget, saved_steps, settings, start, words
+from support.runs import as_the_first_release_saved, checkpoint, curve, flip_a_byte, saved_steps, settings, start, words
 from transformers import AutoModelForCausalLM
 
 import tinyds
@@ -75,7 +75,7 @@ def test_a_divergence_that_the_first_release_did_not_record_is_found_in_its_log(
     common = QUICK | {"max_steps": 18, "save_steps": 4, "logging_steps": 4, "eval_steps": 0}
     tinyds.train(settings(data, tmp_path, stop_at_step=8, **common))
     tinyds.train(settings(data, tmp_path, stop_at_step=16, learning_rate=30, **common))
-    forget(checkpoint(tmp_path, 16), "loss_watch")
+    as_the_first_release_saved(checkpoint(tmp_path, 16))
     assert "DIVERGED" in cli("inspect", tmp_path)[1]
     errors = cli("train", *words(settings(data, tmp_path, save_total_limit=1, **common)))[2]
     assert "go back to step-00000004" in errors and 4 in saved_steps(tmp_path)

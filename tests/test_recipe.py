@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.runs import checkpoint, curve, forget, words
+from support.runs import as_the_first_release_saved, checkpoint, curve, words
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import tinyds
@@ -95,7 +95,7 @@ def test_a_run_keeps_the_values_that_the_recipe_gave_it(is_released, data, tmp_p
     folder = checkpoint(tmp_path, 1)
     state = json.loads((folder / "trainer_state.json").read_text())
     if is_released:
-        forget(folder, "from_recipe")
+        as_the_first_release_saved(folder)
 
     tinyds.train(command | {"training.max_tokens": 3e9, "training.stop_at_step": 2}, config="fast")
     now = json.loads((checkpoint(tmp_path, 2) / "trainer_state.json").read_text())["settings"]

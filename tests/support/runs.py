@@ -86,13 +86,13 @@ def checkpoint(run, step):
     return run / "checkpoints" / f"step-{step:08}"
 
 
-def forget(checkpoint, *keys):
-    """Take keys out of a checkpoint's trainer state, which then is as the first release wrote it."""
+def as_the_first_release_saved(checkpoint):
+    """Leave in a checkpoint's trainer state only the fields that the stored example of format 1 has."""
     path, checksums = checkpoint / "trainer_state.json", checkpoint / "checksums.sha256"
     before = path.read_bytes()
-    state = json.loads(before)
-    for key in keys:
-        del (state if key in state else state["progress"])[key]
+    example = json.loads(next(Path(__file__).parents[1].glob("stored/format-1/run/checkpoints/*/trainer*")).read_text())
+    state = {key: value for key, value in json.loads(before).items() if key in example} | {"format_version": 1}
+    state["progress"] = {key: state["progress"][key] for key in example["progress"]}
     path.write_text(json.dumps(state))
     old, new = (hashlib.sha256(content).hexdigest() for content in (before, path.read_bytes()))
     checksums.write_text(checksums.read_text().replace(old, new))

@@ -15,9 +15,4 @@ def shape_at(depth: int) -> dict[str, Any]:
     }
 
 
-def as_first_released(learning_rate: float, depth: int) -> float:
-    """The learning rate that the first release made of any preset's, at a depth."""
-    return float(f"{learning_rate / (depth / 2) ** 0.5:.3g}")
-
-
 SHAPE_KEYS = tuple(shape_at(1))

@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tinyds import migrations
 from tinyds.config import depth
 from tinyds.config.ds_config.differences import differences
 from tinyds.config.ds_config.file import DsConfig
-from tinyds.config.ds_config.recorded import lacks_its_ds_config, take_ds_config_from_beside
+from tinyds.config.ds_config.keys import untranslated
 from tinyds.config.ds_config.review import KeyReview
 from tinyds.config.ds_config.translate import layers_of, minimum_ratios
 from tinyds.config.layer import TEXT_KEYS, Layer, layer_of
@@ -125,26 +126,12 @@ def load_config(
             f"{file.origin} does not say which ZeRO stage its run used, so this is stage 2. Pass the run's "
             "ds_config.json with --ds_config."
             for file in files
-            if lacks_its_ds_config(file)
+            if _lacks_its_ds_config(file)
         ]
     refusals = [each for layer in (*files, command_line) for each in layer.against_pushing]
     refusals = refusals if settings.training.push_to_hub else []
     config = Config(settings, ds, warnings, refusals, sources)
     return dataclasses.replace(config, warnings=warnings + _review_ds_config(config))
-
-
-def keeping_scaled_learning_rate(config: Config, recorded: Mapping[str, Any]) -> Config:
-    """The config for resuming a run whose checkpoint has the `recorded` settings.
-
-    The first release scaled every preset's learning rate by model.depth. A run that it started keeps that rate.
-    """
-    layers, source = config.settings.model.depth, config.sources.get(_LEARNING_RATE)
-    if layers is None or source is None or source.stated:
-        return config
-    rate = depth.as_first_released(source.values[_LEARNING_RATE], layers)
-    if (recorded.get(_DEPTH), recorded.get(_LEARNING_RATE)) != (layers, rate):
-        return config
-    return with_values(config, {_LEARNING_RATE: rate}, "the checkpoint")
 
 
 def with_values(config: Config, values: dict[str, Any], origin: str) -> Config:
@@ -164,7 +151,9 @@ def _read_configs(names: Sequence[str | Path]) -> tuple[list[Layer], list[Layer]
             presets.append(layer_of(content, f"preset {path.stem}", stated=False))
             continue
         file = layer_of(content, str(name))
-        take_ds_config_from_beside(file, path)
+        beside = path.resolve().with_name("ds_config.json")
+        if _lacks_its_ds_config(file) and beside.is_file():
+            file.ds_config = untranslated(DsConfig.read(beside, str(beside)).content)
         if copied is not None:
             presets.append(_split_off_preset(str(copied), file))
         if file.spells_out_every_setting or (path.name == "config.yaml" and path.with_name(".tinyds-run").exists()):
@@ -172,6 +161,10 @@ def _read_configs(names: Sequence[str | Path]) -> tuple[list[Layer], list[Layer]
             _serve_any_ranks(file)
         files.append(file)
     return presets, files
+
+
+def _lacks_its_ds_config(file: Layer) -> bool:
+    return file.spells_out_every_setting and migrations.lacks_ds_config(file.values, file.ds_config)
 
 
 def _split_off_preset(name: str, copy: Layer) -> Layer:

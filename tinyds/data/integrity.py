@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from tinyds.core.errors import UserError, first_line
+from tinyds.core.errors import first_line
 from tinyds.core.files import inside, sha256_of
-from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, Manifest, fingerprint_of
+from tinyds.data.manifest import MANIFEST, TOKENIZER, Manifest, fingerprint_of
 from tinyds.tokenization.files import TOKENIZER_CONFIG, TOKENIZER_JSON, read_fields, token_name
 
 _CONFIG = f"{TOKENIZER}/{TOKENIZER_CONFIG}"
@@ -20,7 +20,7 @@ class Findings(NamedTuple):
 
 def check_metadata(folder: Path, manifest: Manifest) -> Findings:
     """Check everything but the shards. This costs the same for a corpus of any size, bar the manifest's length."""
-    recorded = manifest.tokenizer_sha256 or _checksums_in_job_record(folder)
+    recorded = manifest.tokenizer_sha256
     damage = []
     warnings = []
     for name, sha256 in recorded.items():
@@ -29,7 +29,7 @@ def check_metadata(folder: Path, manifest: Manifest) -> Findings:
             damage.append(f"{path} is missing")
         elif sha256_of(path) == sha256:
             continue
-        elif name == _CONFIG and not manifest.checksum:  # the first release trained with such edits, and needed some
+        elif name == _CONFIG and not manifest.checksum:  # only a manifest with a checksum rules out edits
             warnings.append(f"{path} has been edited since it was packed, and is used as it is now.")
         else:
             damage.append(f"{path} has changed since it was packed")
@@ -41,15 +41,6 @@ def check_metadata(folder: Path, manifest: Manifest) -> Findings:
     if not (damage or manifest.checksum) and (folder / TOKENIZER / TOKENIZER_JSON).is_file():
         damage += _disagreements(folder, manifest)
     return Findings(damage, warnings)
-
-
-def _checksums_in_job_record(folder: Path) -> dict[str, str]:
-    """The tokenizer's checksums, from where the first release kept them. Training does not need that file."""
-    try:
-        checksums = read_fields(folder / JOB_RECORD).get("tokenizer_sha256")
-    except UserError:
-        return {}
-    return checksums if isinstance(checksums, dict) else {}
 
 
 def _manifest_damage(path: Path, manifest: Manifest, by_prep: bool) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
+from tinyds import migrations
 from tinyds.core.errors import UserError, did_you_mean, first_line
 
 FORMAT_VERSION = 1  # of plain text
@@ -46,7 +47,7 @@ class Manifest(BaseModel):
     eos_id: int
     fingerprint: str  # of the content alone: the same tokens give the same value wherever the folder lies
     splits: dict[str, Split]
-    # The first release wrote none of these.
+    # Another program that writes this format may leave these out.
     removed: dict[str, NonNegativeInt] = {}  # documents that another split has too, by the reason
     allowed: list[str] = []  # the refusals that were lifted
     tokenizer_sha256: dict[str, str] = {}  # by file
@@ -101,6 +102,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is packed in format {version}, and this tinyds reads up to {CHAT_FORMAT_VERSION}. "
                 "Upgrade tinyds."
             )
+        fields = migrations.upgrade_manifest(fields, folder / JOB_RECORD)
         return (ChatManifest if version == CHAT_FORMAT_VERSION else Manifest).model_validate(fields)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is damaged, or is not ours ({first_line(error)}). Run prep again.") from error

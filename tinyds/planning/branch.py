@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-from tinyds.config.batch import whole_steps
 from tinyds.config.resolve import Config
 from tinyds.config.schema import TrainingSettings
 from tinyds.core.allow import Guard
@@ -23,9 +22,9 @@ _JUMP = 1.25  # a learning rate that changes by more than this factor at a resum
 def start_of(saved: TrainerState | None, branch_from: str | None, data: DataPlan) -> Start:
     """Where the run starts. `branch_from` is given if `saved` is the parent's state, and not the run's own."""
     if saved is None:
-        return Start(DataPosition(), lineage=(), is_new_branch=False)
+        return Start(DataPosition(), lineage=(), is_new_branch=False, preset_values={})
     if branch_from is None:
-        return Start(saved.position, tuple(saved.lineage), is_new_branch=False)
+        return Start(saved.position, tuple(saved.lineage), is_new_branch=False, preset_values=saved.preset_values)
     step, settings = saved.progress.step, saved.settings
     seq_len, batch_size = settings["data.seq_len"], settings["training.global_batch_size"]
     position = saved.position.at(step, batch_size, seq_len)
@@ -40,7 +39,7 @@ def start_of(saved: TrainerState | None, branch_from: str | None, data: DataPlan
         global_batch_size=batch_size,
         learning_rate=schedule_of(saved).learning_rate_at(step),
     )
-    return Start(position, (*saved.lineage, parent), is_new_branch=True)
+    return Start(position, (*saved.lineage, parent), is_new_branch=True, preset_values=saved.preset_values)
 
 
 def _mixture_of(saved: TrainerState) -> list[tuple[str, float]]:
@@ -51,9 +50,7 @@ def _mixture_of(saved: TrainerState) -> list[tuple[str, float]]:
 
 
 def schedule_of(saved: TrainerState) -> Schedule:
-    values = {field.name: saved.settings[f"training.{field.name}"] for field in dataclasses.fields(Schedule)}
-    values |= {name: whole_steps(values[name], values["max_steps"]) for name in ("warmup_steps", "decay_steps")}
-    return Schedule(**values)
+    return Schedule(**{field.name: saved.settings[f"training.{field.name}"] for field in dataclasses.fields(Schedule)})
 
 
 def model_changes(saved: TrainerState, model: ModelSpec, start: Start) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tinyds.config.batch import Batch, count_steps, split_batch, token_budget, whole_steps
 from tinyds.config.ds_config.resolve import ZeroConfig, resolve_zero_config
-from tinyds.config.resolve import LENGTH_KEYS, Config, keeping_scaled_learning_rate
+from tinyds.config.resolve import LENGTH_KEYS, Config
 from tinyds.config.schema import TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
@@ -40,9 +40,6 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     corpus = Corpus(settings.data.path)
     tokenizer = tokenizer_of(corpus, expected=settings.model.tokenizer_name)
     saved = state_so_far(training.output_dir, training.resume_from_checkpoint)
-    if saved:
-        config = keeping_scaled_learning_rate(config, saved.settings)
-        training = config.settings.training
     has_own_state = state_so_far(training.output_dir, branch_from=None) is not None
     warnings = list(config.warnings)
     guard = Guard(training.allow, warnings.append, has_begun=has_own_state)

@@ -66,6 +66,7 @@ class Start:
     position: DataPosition
     lineage: tuple[Ancestor, ...]
     is_new_branch: bool  # whether it has no checkpoint of its own yet
+    preset_values: Mapping[str, Any]  # as in TrainerState
 
 
 @dataclass(frozen=True)

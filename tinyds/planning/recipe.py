@@ -21,7 +21,6 @@ _CHAT_PRESET = "preset chat"
 _BATCH = "training.global_batch_size"
 _WARMUP = "training.warmup_steps"
 _LEARNING_RATE = "training.learning_rate"
-_SOFT_CAP = "model.final_logit_softcapping"
 _HEADS = "model.num_attention_heads"
 
 # The preset's point.
@@ -70,13 +69,11 @@ _SCALES = (
 
 
 def with_defaults_as_begun(config: Config, saved: TrainerState | None) -> Config:
-    """Keep a run that has begun on the soft cap and the schedule that an earlier release's defaults gave it."""
+    """Keep a run that has begun on the values that its preset had then, and on its schedule."""
     if saved is None:
         return config
-    values = {}
-    if config.origin(_SOFT_CAP) == _PRESET and (cap := saved.model.get(_SOFT_CAP.removeprefix("model."))):
-        values[_SOFT_CAP] = cap
-    if config.ds_config and config.origin(SCHEDULER) == implied_origin(config.ds_config):
+    values = {key: value for key, value in saved.preset_values.items() if config.origin(key).startswith("preset ")}
+    if config.ds_config and config.origin(SCHEDULER) == implied_origin(config.ds_config):  # by having no scheduler
         values[SCHEDULER] = saved.settings[SCHEDULER]
     return with_values(config, values, "the checkpoint")
 
@@ -158,7 +155,7 @@ def with_optimizer(config: Config, batch_tokens: int, budget: int, width: int, s
     if config.stated("training.weight_decay") and "training.embedding_weight_decay" in values:
         values["training.embedding_weight_decay"] = None  # a stated decay is for all the weights
     if saved:
-        values |= {key: saved.settings[key] for key in values if _came_from_the_preset(saved, key)}
+        values |= {key: saved.settings[key] for key in values if key in saved.from_recipe}
     return with_values(config, values, ORIGIN)
 
 
@@ -178,7 +175,7 @@ def with_chat_learning_rate(config: Config, width: int, saved: TrainerState | No
     if config.origin(key) != _CHAT_PRESET:
         return config
     rate = float(f"{config.settings.training.learning_rate * min(1, _SMALL_WIDTH / width):.3g}")
-    if saved and saved.from_recipe and key in saved.from_recipe and saved.settings["model.pretrained"]:
+    if saved and key in saved.from_recipe and saved.settings["model.pretrained"]:
         rate = saved.settings[key]
     return with_values(config, {key: rate}, CHAT_ORIGIN)
 
@@ -207,12 +204,6 @@ def _is_chosen_for_tuning(config: Config, key: str) -> bool:
         return False
     source = config.sources[key]
     return not source.is_record or bool(source.values.get("model.pretrained"))
-
-
-def _came_from_the_preset(saved: TrainerState, key: str) -> bool:
-    if saved.from_recipe is not None:
-        return key in saved.from_recipe
-    return key in saved.settings and saved.settings["training.optim"] == "muon"  # the first release did not record it
 
 
 def _batch_tokens(budget: float) -> float:

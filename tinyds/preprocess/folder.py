@@ -1,5 +1,6 @@
 """The output folder. Work is staged inside it, and takes the place of the old data only once it is whole."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tinyds import migrations
 from tinyds.core.errors import UserError
 from tinyds.core.files import flush_to_disk, inside, sha256_of, write_json
 from tinyds.core.locks import LockHeld, locked
@@ -42,10 +44,10 @@ class StagingState(BaseModel):
     """How far an unfinished job has come. It is saved beside the staged shards, so that the job can resume."""
 
     job: dict[str, str]
-    rules: int = 1  # the version of the rules that chose and split the staged documents
+    rules: int  # the version of the rules that chose and split the staged documents
     batches: int = 0
     segments: int = 0  # in those batches
-    bookmark: Cursor | None = None  # the last within them, if a Hub dataset has left any
+    cursor: Cursor | None = None  # the last within them, if a Hub dataset has left any
     try_fast: bool = True
     splits: dict[str, Split | ChatSplit] = {}
     skipped: dict[str, int] = {}  # conversations, which are passed over only once they are encoded
@@ -138,8 +140,9 @@ class OutputFolder:
     def saved_state(self, job: dict[str, str], dtype: str) -> StagingState | None:
         """Return the state of an interrupted run of this very job, if its shards are intact."""
         try:
-            state = StagingState.model_validate_json((self.staging / _STAGING_STATE).read_bytes())
-        except (FileNotFoundError, ValueError):
+            fields = json.loads((self.staging / _STAGING_STATE).read_bytes())
+            state = StagingState.model_validate(migrations.upgrade_staging_state(dict(fields)))
+        except (FileNotFoundError, ValueError, TypeError):
             return None
         if state.job == job and are_on_disk(self.staging, state.splits, dtype, check_hashes=True):
             return state

@@ -118,7 +118,7 @@ class _Staging:
         if state.rules == RULES:
             write(state)
             return state
-        state.bookmark = None  # only a pass over all the input shows whether the rules differ on it
+        state.cursor = None  # only a pass over all the input shows whether the rules differ on it
         if not self.documents.is_mended:
             write(state)
         if self.documents.is_mended:
@@ -164,7 +164,7 @@ def _pack_text(
     """Stage the shards and the tokenizer. Returns the manifest, and the count of what was skipped."""
 
     def write(state: StagingState) -> None:
-        cursors = Cursors(state.bookmark)
+        cursors = Cursors(state.cursor)
         stream = cut_into_segments(documents.parts(vocabulary, cursors), vocabulary, observer)
         encoder = Encoder(vocabulary, observer.note, state.try_fast)
         write_shards(stream, encoder, vocabulary, settings.block_size, staging.folder, state, cursors)

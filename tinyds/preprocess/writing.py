@@ -43,7 +43,7 @@ def write_shards(
                 finished_a_shard = True
         state.batches += 1
         state.segments += len(batch)
-        state.bookmark = cursors.last_within(state.segments)
+        state.cursor = cursors.last_within(state.segments)
         if finished_a_shard:
             folder.save_state(state, writers.values())
     for writer in writers.values():
@@ -52,10 +52,10 @@ def write_shards(
 
 def _unwritten_batches(segments: Iterable[Segment], state: StagingState) -> Iterator[list[Segment]]:
     """Batches depend on the input alone, so passing over those already written restores every reader's state."""
-    if state.bookmark:  # where the segments start
-        return _batches(itertools.islice(segments, state.segments - state.bookmark.segments, None))
+    if state.cursor:  # where the segments start
+        return _batches(itertools.islice(segments, state.segments - state.cursor.segments, None))
     batches = _batches(segments)
-    state.segments = sum(map(len, itertools.islice(batches, state.batches)))  # the first release did not count them
+    state.segments = sum(map(len, itertools.islice(batches, state.batches)))
     return batches
 
 

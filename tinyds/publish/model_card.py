@@ -8,7 +8,7 @@ from tinyds.config.reading import to_yaml
 from tinyds.core.formatting import verbatim
 from tinyds.models.own.saved import ModuleRecord
 from tinyds.runs.checkpoint import STATE, Checkpoint
-from tinyds.runs.locate import divergence_behind, run_of
+from tinyds.runs.locate import divergence_behind, lineage_behind, run_of
 from tinyds.tokenization.files import tokenizer_config
 from tinyds.tokenization.tokenizer import tokenizer_folder
 
@@ -47,11 +47,11 @@ def model_card(title: str, source: str, module: ModuleRecord | None = None) -> s
             run.with_results(state.progress)
         results = {"train": {"loss": state.progress.loss}, "eval": {"loss": state.progress.eval_losses.get(step)}}
         parts += _training_sections(step, results, state.settings)
-        parts += _lineage(state.settings, [ancestor.model_dump() for ancestor in state.lineage])
+        parts += _lineage(state.settings, lineage_behind(source))
     elif run := run_of(source):
         results = {kind: run.results(kind) for kind in _SPLITS}
         parts += _training_sections(run.finished_at() or 0, results, run.settings())
-        parts += _lineage(run.settings(), run.results("train").get("lineage", []))
+        parts += _lineage(run.settings(), lineage_behind(source))
     return "\n\n".join(parts) + "\n"
 
 
@@ -65,8 +65,6 @@ def _lineage(settings: dict[str, Any], ancestors: list[dict[str, Any]]) -> list[
     """The weights that training began with, and each checkpoint that was branched from, oldest first."""
     stages = [{"pretrained": settings["model.pretrained"]}] if settings.get("model.pretrained") else []
     stages += ancestors
-    if not ancestors and (parent := settings.get("training.resume_from_checkpoint")):  # all that older runs recorded
-        stages.append({"checkpoint": parent})
     introduction = "Before the settings above applied, the model went through these stages, oldest first."
     return ["## Lineage", introduction, verbatim(to_yaml(_without_paths(stages)))] if stages else []
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from tinyds import migrations
 from tinyds.core.errors import UserError
 from tinyds.core.files import inside, unused_path
 from tinyds.runs.checksums import CHECKSUMS, Damaged, damage_to, fetch_missing, read_checksums
@@ -27,8 +28,9 @@ class Checkpoint:
         if problem := damage_to(self.path, STATE, self._checksums()[STATE]):
             raise Damaged(problem)
         try:
-            return TrainerState.model_validate_json((self.path / STATE).read_bytes())
-        except ValueError as error:
+            fields = json.loads((self.path / STATE).read_bytes())
+            return TrainerState.model_validate(migrations.upgrade_trainer_state(fields))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Damaged(f"{self.path / STATE} is not a trainer state") from error
 
     def damage(self, rank: int = 0, ranks: int = 1) -> list[str]:

@@ -38,6 +38,7 @@ class LossWatch(BaseModel):
     bad_in_a_row: int = 0
     last_good_step: int = 0  # its loss vouches for every earlier step's weights, but not for its own update
     divergence: Divergence | None = None  # the latest
+    is_in_the_log: bool = False  # whether all this is still to be worked out from the logged losses
 
     @classmethod
     def from_log(cls, losses: Iterable[tuple[int, float]]) -> "LossWatch":

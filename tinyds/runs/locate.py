@@ -1,7 +1,9 @@
 """Finds the model or the checkpoint that an argument or a setting names."""
 
 from pathlib import Path
+from typing import Any
 
+from tinyds import migrations
 from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError
 from tinyds.runs.checkpoint import STATE, Checkpoint
@@ -114,6 +116,15 @@ def divergence_behind(located: str) -> Divergence | None:
         return None
     latest = run.progress().loss_watch.divergence if run else None  # which may have shown only after that was saved
     return next((each for each in (own, latest) if each and not each.recovered and each.step <= step), None)
+
+
+def lineage_behind(located: str) -> list[dict[str, Any]]:
+    """The checkpoints that a final model's or a checkpoint's run was branched from, oldest first."""
+    if (Path(located) / STATE).is_file():
+        state = Checkpoint(Path(located)).state()
+        return migrations.upgrade_lineage([ancestor.model_dump() for ancestor in state.lineage], state.settings)
+    run = run_of(located)
+    return migrations.upgrade_lineage(run.results("train").get("lineage", []), run.settings()) if run else []
 
 
 def branch_point(name: str) -> Checkpoint:

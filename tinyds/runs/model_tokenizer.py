@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tinyds import migrations
 from tinyds.core import console
 from tinyds.core.errors import UserError
 from tinyds.data.manifest import end_ids
@@ -10,7 +11,7 @@ from tinyds.data.packed import PackedFolder
 from tinyds.runs.checkpoint import STATE, Checkpoint
 from tinyds.runs.checksums import CHECKSUMS
 from tinyds.runs.locate import run_of
-from tinyds.tokenization.files import is_from_first_release, json_bytes, read_fields, tokenizer_config, tokenizer_files
+from tinyds.tokenization.files import TOKENIZER_CONFIG, json_bytes, read_fields, tokenizer_config, tokenizer_files
 from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, same_tokenizer, tokenizer_folder
 
 GENERATION_CONFIG = "generation_config.json"
@@ -27,8 +28,7 @@ def files_for_run(data: PackedFolder, pretrained: str | None, checkpoint: Checkp
     if pretrained and (start := _model_folder(checkpoint.path if checkpoint else pretrained)):
         original = _original_folder(start)
         generation = _stated_generation(original) or generation
-        # Where the first release lost the original's config, the data may have been packed again with it since.
-        data_knows_more = is_from_first_release(original) and not is_from_first_release(folder)
+        data_knows_more = _has_lost_its_config(original) and not _has_lost_its_config(folder)
         has_new_template = data.is_chat and _template_in(folder) not in (None, _template_in(original))
         if not (data_knows_more or has_new_template) and _stands_in_for(original, folder):
             folder = original
@@ -37,7 +37,7 @@ def files_for_run(data: PackedFolder, pretrained: str | None, checkpoint: Checkp
 
 
 def files_of_model(model: str) -> dict[str, bytes]:
-    """A saved model's tokenizer files and generation config, by name, repaired if the first release wrote them."""
+    """A saved model's tokenizer files and generation config, by name."""
     folder = tokenizer_folder(model)
     original = _original_folder(folder)
     open_tokenizer(original)  # which refuses a model that has none
@@ -45,7 +45,7 @@ def files_of_model(model: str) -> dict[str, bytes]:
 
 
 def open_models_tokenizer(model: str) -> tuple[Tokenizer, list[int]]:
-    """Open a saved model's tokenizer, repaired likewise. Also returns the ids that end what the model writes."""
+    """Open a saved model's tokenizer. Also returns the ids that end what the model writes."""
     folder = tokenizer_folder(model)
     original = _original_folder(folder)
     tokenizer = open_tokenizer(original)
@@ -58,21 +58,30 @@ def _template_in(folder: Path) -> Any:
     return tokenizer_config(folder).get("chat_template")
 
 
+def _has_lost_its_config(folder: Path) -> bool:
+    return migrations.has_lost_its_config(_config_in(folder))
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    return read_fields(folder / TOKENIZER_CONFIG)
+
+
 def _original_folder(folder: Path) -> Path:
-    """The folder itself, unless the first release made it from a pretrained model that still has what it lost."""
-    seen = [folder.resolve()]
-    while is_from_first_release(folder) and (pretrained := _started_from(folder)):
-        start = _model_folder(pretrained)
-        if start is None:
-            console.warn(
-                f"an earlier tinyds saved {folder} without the generation config of {pretrained}, and perhaps "
-                "without its chat template. They are restored whenever that model can be read again."
-            )
-        if start is None or start.resolve() in seen or not _stands_in_for(start, folder):
-            break
-        folder = start
-        seen.append(folder.resolve())
-    return folder
+    return migrations.original_tokenizer(folder, _config_in, _pretrained_of)
+
+
+def _pretrained_of(folder: Path) -> Path | None:
+    """The folder of the model that this one was tuned from, if its tokenizer can take the place of this one's."""
+    pretrained = _started_from(folder)
+    if not pretrained:
+        return None
+    start = _model_folder(pretrained)
+    if start is None:
+        console.warn(
+            f"an earlier tinyds saved {folder} without the generation config of {pretrained}, and perhaps "
+            "without its chat template. They are restored whenever that model can be read again."
+        )
+    return start if start and _stands_in_for(start, folder) else None
 
 
 def _started_from(folder: Path) -> str | None:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tinyds.config.ds_config.recorded import untranslated
+from tinyds import migrations
+from tinyds.config.ds_config.keys import untranslated
 from tinyds.config.layer import layer_of
 from tinyds.config.reading import read_mapping, to_yaml
 from tinyds.config.resolve import load_config
@@ -95,16 +96,15 @@ class RunFolder:
         return Retention(self.with_results(state.progress), state.settings["training.save_total_limit"], finished=True)
 
     def with_results(self, progress: Progress) -> Progress:
-        """Add a finished run's last evaluation, which comes after its last save, to that checkpoint's progress.
-
-        A checkpoint of the first release has no record of divergence, so that is worked out from the logged losses.
-        """
-        if progress.step and not progress.loss_watch.last_good_step:
+        """Add a finished run's last evaluation, which comes after its last save, to that checkpoint's progress."""
+        if progress.loss_watch.is_in_the_log:
             rows = (row for row in read_metrics(self.metrics, _LOG_BYTES_REPLAYED) if row["step"] <= progress.step)
             losses = ((row["step"], row["train/loss"]) for row in rows if row.get("train/loss") is not None)
             progress.loss_watch = LossWatch.from_log(losses)
         if self.finished_at() == progress.step:
-            results = self.results("eval")
+            results = migrations.upgrade_final_validation(
+                self.results("eval"), self.results("train"), progress.eval_tokens
+            )
             progress.add_validation(progress.step, results.get("capped", results))
             if divergence := self.results("train").get("divergence"):
                 progress.loss_watch.divergence = Divergence.model_validate(divergence)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from tinyds import migrations
 from tinyds.core import console
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runs.directory import SAVED_MARKER
@@ -33,9 +34,9 @@ class RunStorage:
         return checkpoint.set_aside()
 
     def has_saved(self, folder: RunFolder) -> bool:
-        """Whether the run has ever had a checkpoint, on rank 0. Older runs show that only by having ended cleanly."""
-        has_ended = folder.ending.is_file() and folder.ending.read_text() != "stall" and folder.metrics.exists()
-        return has_ended or folder.checkpoints.saved_marker.exists()
+        """Whether the run has ever had a checkpoint, on rank 0."""
+        is_marked = folder.checkpoints.saved_marker.exists()
+        return is_marked or migrations.has_saved_without_marker(folder.ending, folder.metrics)
 
     def forget_saves(self, folder: RunFolder) -> None:
         folder.ending.unlink(missing_ok=True)

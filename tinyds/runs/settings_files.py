@@ -8,10 +8,8 @@ import re
 import shutil
 from pathlib import Path
 
-from tinyds.config.layer import layer_of
-from tinyds.config.reading import read_mapping
+from tinyds import migrations
 from tinyds.core import console
-from tinyds.core.errors import UserError
 from tinyds.core.files import unused_path, write_text
 
 _FIRST_LINE = re.compile(rb"# Written by tinyds\. Checksums: (\w+) (\w+)\r?\n")
@@ -25,7 +23,7 @@ class SettingsFiles:
     @property
     def were_recorded(self) -> bool:
         """Whether config.yaml is a run's record, even if it has been edited since."""
-        return bool(_FIRST_LINE.match(_content(self._config))) or self._unmarked_record() is not None
+        return bool(_FIRST_LINE.match(self._config_content()))
 
     def write(self, config_text: str, ds_config_text: str) -> None:
         """Record the settings. A run with no ds_config has an empty `ds_config_text`."""
@@ -36,28 +34,27 @@ class SettingsFiles:
             kept = unused_path(self._config.with_suffix(".edited.yaml"))
             shutil.copyfile(self._config, kept)
             console.say(f"{self._config} is written again. Your version of it is kept as {kept.name}.")
-        checksums = " ".join(_checksum(text.encode()) for text in (config_text, ds_config_text))
-        write_text(self._config, f"# Written by tinyds. Checksums: {checksums}\n{config_text}")
+        write_text(self._config, _first_line(config_text.encode(), ds_config_text.encode()) + config_text)
         if ds_config_text and not self._ds_config.exists():  # config.yaml has all that the run needs of it
             write_text(self._ds_config, ds_config_text)
 
     def _which_are_ours(self) -> tuple[bool, bool]:
-        content = _content(self._config)
-        if line := _FIRST_LINE.match(content):
-            checksums = _checksum(content[line.end() :]), _checksum(_content(self._ds_config))
-            return line[1].decode() == checksums[0], line[2].decode() == checksums[1]
-        record = self._unmarked_record()
-        return record is not None, record is not None and record.get("training.engine") == "zero"
+        content = self._config_content()
+        line = _FIRST_LINE.match(content)
+        if not line:
+            return False, False
+        checksums = _checksum(content[line.end() :]), _checksum(_content(self._ds_config))
+        return line[1].decode() == checksums[0], line[2].decode() == checksums[1]
 
-    def _unmarked_record(self) -> dict[str, object] | None:
-        """The settings in a config.yaml from before there were checksums."""
-        if not _content(self._config).startswith(b"model:\n"):  # or an editor has saved it since
-            return None
-        try:
-            layer = layer_of(read_mapping(self._config), str(self._config))
-        except UserError:
-            return None
-        return layer.values if layer.spells_out_every_setting else None
+    def _config_content(self) -> bytes:
+        def first_line(config: bytes, has_ds_config: bool) -> bytes:
+            return _first_line(config, _content(self._ds_config) if has_ds_config else b"").encode()
+
+        return migrations.upgrade_recorded_config(_content(self._config), first_line)
+
+
+def _first_line(config: bytes, ds_config: bytes) -> str:
+    return f"# Written by tinyds. Checksums: {_checksum(config)} {_checksum(ds_config)}\n"
 
 
 def _content(path: Path) -> bytes:

@@ -11,7 +11,7 @@ from tinyds.core.formatting import shown
 from tinyds.data.position import DataPosition
 from tinyds.runs.divergence import LossWatch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Progress(BaseModel):
@@ -58,7 +58,8 @@ class TrainerState(BaseModel):
     settings: dict[str, Any]  # as resolved, by `section.key`
     model: dict[str, Any]
     data: list[tuple[str, float]]  # each source's fingerprint and share
-    from_recipe: list[str] | None = None  # the settings that a preset's rules chose, which a resume keeps
+    from_recipe: list[str] = []  # the settings that a preset's rules chose, which a resume keeps
+    preset_values: dict[str, Any] = {}  # what the run's preset gave when it began, where it now gives something else
     position: DataPosition = DataPosition()  # at which the run started
     lineage: list[Ancestor] = []  # oldest first
     source: dict[str, str] = {}  # for the user's own model: the SHA-256 of each source file

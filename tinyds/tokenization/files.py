@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tinyds import migrations
 from tinyds.core.errors import UserError, first_line
 
 TOKENIZER_JSON = "tokenizer.json"
@@ -28,11 +29,6 @@ TOKENIZER_FILES = (
 DEFAULT_TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 
-_FIRST_RELEASE_KEYS = {
-    *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),
-    *("bos_token", "eos_token", "unk_token", "pad_token"),
-}
-
 
 def read_fields(path: Path) -> dict[str, Any]:
     """The fields of a JSON config, or none if there is no such file."""
@@ -54,21 +50,9 @@ def token_name(token: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def is_from_first_release(folder: Path) -> bool:
-    """Whether tinyds' first release wrote this tokenizer, or the one that it is a repaired copy of.
-
-    It set `split_special_tokens`, which breaks chat prompts, and dropped most of the original's config.
-    """
-    config = read_fields(folder / TOKENIZER_CONFIG)
-    is_plain = config.get("tokenizer_class") == PLAIN_CLASS
-    return is_plain and "model_input_names" in config and config.keys() <= _FIRST_RELEASE_KEYS
-
-
 def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """The folder's tokenizer_config.json, repaired if it is the first release's, with every chat template in it."""
-    config = read_fields(folder / TOKENIZER_CONFIG)
-    if is_from_first_release(folder):
-        config.pop("split_special_tokens", None)
+    """The folder's tokenizer_config.json, with every chat template in it."""
+    config = migrations.upgrade_tokenizer_config(read_fields(folder / TOKENIZER_CONFIG))
     config.pop("auto_map", None)  # it names code, which is neither run nor copied
     paths = {"default": folder / DEFAULT_TEMPLATE} | {path.stem: path for path in sorted(folder.glob(NAMED_TEMPLATES))}
     # As in transformers, templates in files take the place of those in the config.

@@ -22,7 +22,7 @@ def save_tokenizer(folder: Path, pipeline: Tokenizer, config: dict[str, Any]) ->
     fields = {key: value for key, value in config.items() if key not in _LEFT_OUT and not key.endswith("_file")}
     fields = {
         "clean_up_tokenization_spaces": False,
-        "padding_side": "right",  # the first release never wrote this key, so it also tells the two apart
+        "padding_side": "right",  # migrations.py relies on this key being there
         **_without_unknown_tokens(fields, pipeline),
         "tokenizer_class": PLAIN_CLASS,
         "model_input_names": ["input_ids", "attention_mask"],

@@ -8,6 +8,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from tinyds import migrations
 from tinyds.core.errors import UserError, first_line
 from tinyds.tokenization.files import (
     DEFAULT_TEMPLATE,
@@ -16,7 +17,6 @@ from tinyds.tokenization.files import (
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     TOKENIZER_JSON,
-    is_from_first_release,
     read_fields,
 )
 
@@ -80,12 +80,13 @@ def open_tokenizer(name: str | Path) -> Tokenizer:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder = tokenizer_folder(name)
-    repair = {"split_special_tokens": False} if is_from_first_release(folder) else {}
+    config = migrations.upgrade_tokenizer_config(read_fields(folder / TOKENIZER_CONFIG))
+    splits_special_tokens = config.get("split_special_tokens", False)
     # Beside a few types of model, such as qwen2, AutoTokenizer would overrule the class that prep wrote.
-    is_plain = read_fields(folder / TOKENIZER_CONFIG).get("tokenizer_class") == PLAIN_CLASS
+    is_plain = config.get("tokenizer_class") == PLAIN_CLASS
     opener = PreTrainedTokenizerFast if is_plain else AutoTokenizer
     try:
-        tokenizer = opener.from_pretrained(folder, trust_remote_code=False, **repair)
+        tokenizer = opener.from_pretrained(folder, trust_remote_code=False, split_special_tokens=splits_special_tokens)
     except Exception as error:  # transformers and tokenizers raise every kind, bare Exception included
         raise UserError(f"cannot open a tokenizer from {name}: {first_line(error)}.") from error
     # Given a model's folder with no tokenizer in it, transformers makes up an empty one.

@@ -124,8 +124,6 @@ def accepted_changes(plan: Plan, state: TrainerState) -> list[str]:
 def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: RunFolder, guard: Guard) -> None:
     """With no step left to take, refuse changes under which the run would have had other results."""
     before, now = dict(state.settings if state else folder.settings()), plan.as_settings()
-    if state:  # the first release recorded some lengths as fractions
-        before |= {f"training.{name}": value for name, value in vars(branch.schedule_of(state)).items()}
     keys = {f"training.{field.name}" for part in (Schedule, Hyperparameters) for field in dataclasses.fields(part)}
     keys |= {
         "data.mask_documents",
@@ -174,6 +172,7 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
         model=plan.model.identity(),
         data=plan.data.corpus.identity(),
         from_recipe=[key for key, origin in plan.origins.items() if origin in (recipe.ORIGIN, recipe.CHAT_ORIGIN)],
+        preset_values=dict(plan.start.preset_values),
         position=plan.start.position,
         lineage=list(plan.start.lineage),
         source=plan.model.own.code.digests() if plan.model.own else {},
@@ -196,8 +195,6 @@ def carried_on(progress: Progress, plan: Plan, folder: RunFolder) -> Progress:
             progress.loss_watch = LossWatch(last_good_step=progress.step + 1)
             progress.unlogged_losses.clear()
     progress.kept_steps = sorted({*progress.kept_steps, *filter(plan.keeps, folder.checkpoints.steps())})
-    if len(plan.data.corpus.folders) > 1:  # with no count of tokens, a loss is from before mixtures were weighted
-        progress.eval_tokens = dict.fromkeys(progress.eval_losses, 0) | progress.eval_tokens
     return progress
 
 

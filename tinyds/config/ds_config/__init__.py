@@ -6,5 +6,4 @@
    where the result will not be DeepSpeed's.
 4. `resolve.py` fills in its "auto" values from the final settings, and gives the config that ZeRO runs with.
 5. `validate.py` checks that against DeepSpeed's own schema. It alone imports DeepSpeed, and only for a ZeRO run.
-6. `recorded.py` gives the part of it that a run's config.yaml keeps.
 """

@@ -3,6 +3,7 @@
 A test holds this table to the installed DeepSpeed, and another trains with each key that is passed on.
 """
 
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -198,3 +199,16 @@ LENIENT_BLOCKS = ("torch_autocast", "data_types", "timers", "flops_profiler")
 def keys_inside(block: str) -> list[str]:
     """The names that the table has directly inside a block. The top level is the block with no name."""
     return [path.rpartition(".")[2] for path in RULES if path.rpartition(".")[0] == block]
+
+
+def untranslated(content: Mapping[str, Any], block: str = "") -> dict[str, Any]:
+    """A ds_config less the keys that the settings hold, so that those can be edited with no disagreement."""
+    kept = {}
+    for name, value in content.items():
+        rule = RULES.get(block + name)
+        if rule and rule.fate is Fate.TRANSLATED:
+            continue
+        inner = untranslated(value, f"{block}{name}.") if isinstance(value, Mapping) else value
+        if inner != {}:
+            kept[name] = inner
+    return kept
