@@ -54,6 +54,7 @@ def test_a_loss_that_comes_back_has_recovered():
 def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data, tmp_path, cli):
     run = tmp_path / "my run"
     common = QUICK | {"max_steps": 30, "save_steps": save_steps, "eval_steps": 12, "save_total_limit": limit}
+    common["max_skipped_steps"] = 30  # how many gradients overflow at such a rate depends on the CPU's rounding
     tinyds.train(settings(data, run, stop_at_step=15, **common))
     status, output, errors = cli("train", *words(settings(data, run, learning_rate=30, **common)))
     assert status == 3 and "Finished" not in output and 15 in saved_steps(run) and len(saved_steps(run)) <= limit + 2
