@@ -22,7 +22,8 @@ from benchmarks.contest import (
 from benchmarks.plain_loop import MODES
 from benchmarks.trainers import PRECISION, SEQ_LEN, STEPS_PER_TURN, Shape, settings, with_a_plain_loop, with_tinyds
 from tinyds.core.console import say, show_table
-from tinyds.models.skeleton import ModelSize
+from tinyds.models.parameters import ModelSize
+from tinyds.models.skeleton import adapt_stock
 from tinyds.runtime.hardware import DTYPES, device_name, fast_matrix_products, peak_flops
 
 SHAPES = [Shape(128, 4, 4, 50257, 2), Shape(256, 4, 4, 8192, 4), Shape(768, 12, 12, 50257, 1)]
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def compare(shape: Shape, scratch: Path, rounds: int, modes: Sequence[str]) -> None:
-    size = ModelSize.of(shape.save_model(scratch))
+    size = ModelSize.of(adapt_stock(shape.save_model(scratch)))
     contestants = [
         Contestant(with_tinyds, settings(scratch, shape.batch)),
         Contestant(large_product),

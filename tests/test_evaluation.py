@@ -71,7 +71,9 @@ def test_tasks_are_scored_on_a_gpu_in_bf16(data, stock_model, files, tmp_path):
 def test_your_own_model_is_scored_within_the_length_that_it_trains_on(data, files, tmp_path):
     model = {"model.module": f"{ROOT}/tests/support/own_models.py:Quirky"}
     result = tinyds.train(settings(data, tmp_path, model=model, eval_tasks=files[:2], **SHORT))
-    assert_tasks_logged(result.history[-1], open_model(str(result.model), True, print).model, data, files[:2], limit=32)
+    assert_tasks_logged(
+        result.history[-1], open_model(str(result.model), True, print).model.module, data, files[:2], limit=32
+    )
     afterwards = tinyds.evaluate(tmp_path, tasks=files[0], trust_remote_code=True)["tasks"]["choices"]
     assert afterwards == approx(result.results["eval"]["tasks"]["choices"]) and afterwards["cut_items"]
 

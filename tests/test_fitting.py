@@ -29,10 +29,11 @@ _specs = {}
 def planned(data, tmp_path, monkeypatch):
     spec_of = ModelSpec.of
 
-    def remembered(settings, config):  # running a large model on a few tokens takes seconds
-        if config.model_type not in _specs:
-            _specs[config.model_type] = spec_of(settings, config)
-        return _specs[config.model_type]
+    def remembered(settings, builder, *sizes):  # running a large model on a few tokens takes seconds
+        kind = builder.config.model_type
+        if kind not in _specs:
+            _specs[kind] = spec_of(settings, builder, *sizes)
+        return _specs[kind]
 
     monkeypatch.setattr(ModelSpec, "of", remembered)
 

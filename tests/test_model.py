@@ -19,7 +19,9 @@ from tinyds.kernels import loss as fused
 from tinyds.kernels.attention import Attention
 from tinyds.models.config import model_config
 from tinyds.models.objective import Objective
+from tinyds.models.skeleton import adapt_stock
 from tinyds.models.spec import ModelSpec
+from tinyds.models.stock import StockBuilder
 from tinyds.runtime import hardware
 
 DATA = Manifest(block_size=16, dtype="uint16", vocab_size=101, bos_id=None, eos_id=100, fingerprint="", splits={})
@@ -48,11 +50,15 @@ STOCK = {"cohere": MLP | {"use_qk_norm": True}, "granite": MLP | {"logits_scalin
 
 def spec_of(data=DATA, **fields):
     settings = ModelSettings(**fields)
-    return ModelSpec.of(settings, model_config(settings, data))
+    return ModelSpec.of(
+        settings, StockBuilder(settings, model_config(settings, data)), data.vocab_size, data.block_size
+    )
 
 
 def objective_of(spec, model, precision="fp32"):
-    return Objective(model, spec.traits.head, Attention(CPU, precision, False, spec.traits.sparse_attention))
+    return Objective(
+        adapt_stock(model), spec.traits.head, Attention(CPU, precision, False, spec.traits.sparse_attention)
+    )
 
 
 def built(kind):

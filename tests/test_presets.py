@@ -14,7 +14,8 @@ from tinyds.config.batch import split_batch
 from tinyds.config.resolve import load_config, preset_names
 from tinyds.data.manifest import Manifest
 from tinyds.models.config import model_config
-from tinyds.models.skeleton import ModelSize, skeleton
+from tinyds.models.parameters import ModelSize
+from tinyds.models.skeleton import adapt_stock, skeleton
 
 SMALL = {"model.hidden_size": 16, "model.num_attention_heads": 2}
 LLAMA_VARIANT = """
@@ -33,7 +34,7 @@ def test_a_preset_has_the_size_of_the_model_it_is_named_for(preset, vocabulary, 
         block_size=8, dtype="uint16", vocab_size=vocabulary, bos_id=None, eos_id=0, fingerprint="", splits={}
     )
     config = model_config(load_config([preset]).settings.model, data)
-    assert ModelSize.of(skeleton(config, {})).parameters == parameters
+    assert ModelSize.of(adapt_stock(skeleton(config, {}))).parameters == parameters
 
 
 def test_the_archai_presets_batch_is_global_unless_it_is_stated_for_each_device():

@@ -18,9 +18,9 @@ from tinyds.engines.inference import Inference
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
 from tinyds.models import answers
-from tinyds.models.head import Head
 from tinyds.models.objective import Objective
-from tinyds.models.probe import Traits
+from tinyds.models.probe import Head, Traits
+from tinyds.models.skeleton import adapt_stock
 from tinyds.runtime.distributed import World
 
 SIZES = {key.removeprefix("model."): value for key, value in TINY_MODEL.items()} | {"initializer_range": 0.3}
@@ -108,7 +108,9 @@ def test_a_model_that_carries_one_answer_into_the_next_gets_a_row_for_each(token
         return hidden + torch.nn.functional.pad(hidden[:, :-1], (0, 0, 1, 0))
 
     model, path = random_model("llama"), write_tasks(tmp_path)[0]
-    objective = Objective(model, Head(None), Attention(torch.device("cpu"), "fp32", compiled=False, sparse=True))
+    objective = Objective(
+        adapt_stock(model), Head(None), Attention(torch.device("cpu"), "fp32", compiled=False, sparse=True)
+    )
     scorer = TaskScorer(Inference(objective, World()), Traits(Head(None), True, True, 0), "fp32", None, 100)
     assert scorer.reads_trees()
     model.model.embed_tokens.register_forward_hook(add_the_last_token)

@@ -27,6 +27,7 @@ from tinyds.engines.readout import Reading, Readout
 from tinyds.kernels import attention_cuda
 from tinyds.kernels.visibility import Visibility
 from tinyds.models import objective
+from tinyds.models.adapter import ModelAdapter
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.optimizer import Optimizer
 from tinyds.planning.make import make_plan
@@ -60,11 +61,11 @@ def plan_for(config: Config, card: Card, ranks: int) -> Plan:
 def trace(plan: Plan) -> Trace:
     """Count a step. All its micro-batches after the first are alike, so it is enough to run two."""
     recorder = Recorder()
-    model = plan.model.skeleton()
+    model = plan.model.build()
     _replace_what_needs_values(recorder, model)
     world = _join_absent_ranks(plan)
     with recorder:
-        _move_to_the_card(model)
+        _move_to_the_card(model.module)
         engine = setup.build_engine(plan, world)
         micro_batch = _first_micro_batch(plan)
 
@@ -93,7 +94,7 @@ class _DryReadout(Readout):
         return Reading(loss=1.0, grad_norm=1e6, statistics={}, stop_flag=0)
 
 
-def _replace_what_needs_values(recorder: Recorder, model: nn.Module) -> None:
+def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
     stock_block_mask_of = attention_cuda.block_mask_of
 
     def block_mask_of(visibility: Visibility) -> Any:
@@ -108,7 +109,7 @@ def _replace_what_needs_values(recorder: Recorder, model: nn.Module) -> None:
         (attention_cuda, "flex_failure", lambda *_: None),
         (Engine, "_check_pieces_are_live", lambda _: None),  # which compares addresses
         # A real tensor cannot become a fake one in place, so the engine is given a model that is on the card already.
-        (ModelSpec, "skeleton", lambda _: model),
+        (ModelSpec, "build", lambda _: model),
         (native, "replace_storage", lambda *_: None),
         (objective.Objective, "to", lambda module, *_: module),
         # A mesh keeps its ranks in a tensor.

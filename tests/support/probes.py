@@ -97,14 +97,14 @@ class WeightCasts:
 
 
 class RunsOutOfMemory:
-    """A Llama's forward pass fails on one rank, when it is given more sequences than `most`."""
+    """A Llama's training pass fails on one rank, when it is given more sequences than `most`."""
 
     def __init__(self, most, rank):
         self.most, self.rank = most, rank
 
     def install(self, rank):
         def forward(original, mlp, hidden):
-            if len(hidden) > self.most:
+            if mlp.training and len(hidden) > self.most:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return original(mlp, hidden)
 

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
         plan = make_plan(config, preview.machine_to_plan_for(args.world_size, args.gpu, args.gpu_memory))
     figures = preview.figures_of(plan, config.settings.training)
-    gguf = GgufSupport.of(plan.model.config, plan.data.tokenizer, is_own=plan.model.own is not None)
+    gguf = GgufSupport.of(plan.model.config, plan.data.tokenizer, is_own=not plan.model.is_stock)
     if args.json:
         options.print_json(figures | {"gguf": gguf.figures()})
     else:

@@ -16,7 +16,7 @@ from tinyds.engines.base import Engine, StepRules
 from tinyds.engines.casts import weights_cast
 from tinyds.engines.readout import Reading, Readout
 from tinyds.models.objective import Objective
-from tinyds.models.skeleton import blocks_of, head_of, outside_blocks, replace_storage
+from tinyds.models.parameters import replace_storage
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import DTYPES
 from tinyds.runtime.sharding import Piece
@@ -115,7 +115,7 @@ class ReplicatedEngine(_NativeEngine):
         if self.rules.precision == "fp32" or self._objective.is_own:  # which may use a layer in fp32
             return contextlib.nullcontext()
         model = self._objective.model
-        fused_head = head_of(model) if self._objective.head else None  # the loss casts that one
+        fused_head = self._objective.adapter.head if self._objective.head else None  # the loss casts that one
         modules = [module for module in model.modules() if module is not fused_head]
         return weights_cast(modules, DTYPES[self.rules.precision])
 
@@ -192,9 +192,9 @@ class FsdpEngine(_NativeEngine):
 
 def _groups_of_blocks(objective: Objective, parameters_per_group: float) -> Iterator[list[torch.nn.Module]]:
     """Runs of blocks that FSDP gathers and reduces together. The root's group takes all that are left."""
-    blocks = blocks_of(objective.model)
+    blocks = objective.adapter.blocks
     uses = Counter(parameter for block in blocks for parameter in block.parameters())
-    uses.update(outside_blocks(objective.model))
+    uses.update(objective.adapter.outside_blocks())
     group: list[torch.nn.Module] = []
     for block in blocks:
         if any(uses[parameter] > 1 for parameter in block.parameters()):  # tied blocks must share a group

@@ -60,19 +60,19 @@ def score_model(
     with fast_matrix_products(world.device, tf32=False):
         if data or split or not tasks:
             results |= _score_split(
-                inference, source, saved.config, traits, data, split or "validation", seq_len, batch_tokens, guard
+                inference, source, saved.model.config, traits, data, split or "validation", seq_len, batch_tokens, guard
             )
         if tasks:
             context = _task_context(saved, seq_len)
             tokenizer, _ = open_models_tokenizer(source)
-            encoded = [encode_task(task, tokenizer, context, saved.config.vocab_size) for task in tasks]
+            encoded = [encode_task(task, tokenizer, context, saved.model.config.vocab_size) for task in tasks]
             results["tasks"] = TaskScorer(inference, traits, "fp32", context, batch_tokens).results(encoded)
     return results
 
 
 def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:
     """The most tokens that a task's item may take."""
-    limit = context_of(saved.config)
+    limit = context_of(saved.model.config)
     if seq_len and limit and seq_len > limit:
         raise UserError(f"--seq-len {seq_len} is longer than the model's context of {limit:,}. Shorten it.")
     return seq_len or saved.context

@@ -75,6 +75,7 @@ class TextWriter:
         self.source = source
         self._device = choose_device()
         self._saved = open_model(source, trust_remote_code, guard)
+        self._saved.model.module.to(self._device)
         self.tokenizer, self._eos_ids = open_models_tokenizer(source)
         self._max_new_tokens = max_new_tokens
         self._sampling = sampling
@@ -101,13 +102,13 @@ class TextWriter:
         with torch.random.fork_rng():
             seed_generators(self._device, secrets.randbits(63) if self._seed is None else self._seed % 2**63)
             written_BT = generate(
-                self._saved.model.to(self._device),
+                self._saved.model,
                 torch.tensor([ids], device=self._device),
                 max_new_tokens=length,
                 do_sample=bool(self._sampling),
                 eos_token_id=self._eos_ids or None,
                 pad_token_id=self.tokenizer.eos_token_id,
-                suppress_tokens=list(range(len(self.tokenizer), self._saved.config.vocab_size)) or None,
+                suppress_tokens=list(range(len(self.tokenizer), self._saved.model.config.vocab_size)) or None,
                 streamer=streamer,
                 **self._sampling,
             )

@@ -9,9 +9,12 @@ Shapes: N tokens, D hidden width, V vocabulary.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tinyds.kernels import loss_cpu, loss_cuda
+
+_ALIGNMENT = 8  # matrix products are fastest at widths that are multiples of this
 
 
 def fused_loss(
@@ -55,6 +58,15 @@ def fused_loss(
     if per_token:
         return losses_N
     return _KnownGradients.apply(hidden_ND, weight_VD, losses_N.sum(), gradients)
+
+
+def without_bias(hidden_ND: Tensor, head: Any) -> tuple[Tensor, Tensor]:
+    """Hidden states and a weight whose product is the head's output. Any bias becomes a column of the weight."""
+    if head.bias is None:
+        return hidden_ND, head.weight
+    columns = _ALIGNMENT - hidden_ND.size(1) % _ALIGNMENT
+    bias_columns = F.pad(head.bias[:, None], (0, columns - 1))
+    return F.pad(hidden_ND, (0, columns), value=1), torch.cat([head.weight, bias_columns], dim=1)
 
 
 @torch.no_grad()

@@ -13,10 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tinyds.kernels.attention import Attention
-from tinyds.models.forward import run
-from tinyds.models.head import head_replaced, no_logits
+from tinyds.models.adapter import ModelAdapter, no_logits
 from tinyds.models.objective import use_fused_gelu
-from tinyds.models.skeleton import Model, blocks_of
 
 _TOKENS = 8
 _SDPA = "scaled_dot_product_attention"
@@ -30,13 +28,13 @@ class BytesPerToken(NamedTuple):
     compiled: int
 
 
-def kept_on_a_gpu(model: Model, under_autocast: bool, sparse_attention: bool) -> BytesPerToken | None:
+def kept_on_a_gpu(model: ModelAdapter, under_autocast: bool, sparse_attention: bool) -> BytesPerToken | None:
     """What a skeleton keeps, with fp32 weights under autocast or else with 16-bit ones. None if it needs values."""
-    model.train().to("meta", torch.float32 if under_autocast else torch.bfloat16)
-    use_fused_gelu(model)
+    model.module.train().to("meta", torch.float32 if under_autocast else torch.bfloat16)
+    use_fused_gelu(model.module)
     attention = Attention(torch.device("meta"), "fp32", compiled=False, sparse=sparse_attention)
     try:
-        with attention.kernels(), attention.masks(None), head_replaced(model, no_logits), torch.enable_grad():
+        with attention.kernels(), attention.masks(None), model.head_replaced(no_logits), torch.enable_grad():
             # One more sequence leaves the weights and their casts the same, so the difference is its own.
             fewer, more = (_kept_for(model, sequences, under_autocast) for sequences in (2, 3))
     except Exception:  # an architecture that reads a value can fail in any way
@@ -44,13 +42,13 @@ def kept_on_a_gpu(model: Model, under_autocast: bool, sparse_attention: bool) ->
     return BytesPerToken(*((large - small) // _TOKENS for small, large in zip(fewer, more, strict=True)))
 
 
-def _kept_for(model: Model, sequences: int, under_autocast: bool) -> tuple[int, int]:
+def _kept_for(model: ModelAdapter, sequences: int, under_autocast: bool) -> tuple[int, int]:
     """The bytes that a forward pass keeps when it is not compiled, and when its blocks are."""
     step = _GpuStep(under_autocast)
-    hooks = [block.register_forward_pre_hook(step.enter_block) for block in blocks_of(model)]
-    hooks += [block.register_forward_hook(step.leave_block) for block in blocks_of(model)]
+    hooks = [block.register_forward_pre_hook(step.enter_block) for block in model.blocks]
+    hooks += [block.register_forward_hook(step.leave_block) for block in model.blocks]
     with step, torch.autograd.graph.saved_tensors_hooks(step.save, lambda nothing: nothing):
-        run(model, torch.zeros(sequences, _TOKENS, dtype=torch.long, device="meta"))
+        model.run(torch.zeros(sequences, _TOKENS, dtype=torch.long, device="meta"))
     for hook in hooks:
         hook.remove()
     return _bytes_under(step.kept_uncompiled), _bytes_under(step.kept_compiled)

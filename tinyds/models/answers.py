@@ -9,27 +9,27 @@ import torch
 from torch import Tensor
 
 from tinyds.data.loader import IGNORED
-from tinyds.models.forward import run
-from tinyds.models.head import Head, head_replaced, no_logits, without_bias
-from tinyds.models.skeleton import Model, head_of
+from tinyds.kernels.loss import without_bias
+from tinyds.models.adapter import ModelAdapter, no_logits
+from tinyds.models.probe import Head
 
 _CPU_TILE_IDS = 1024  # so that a tile's logits stay in cache
 _GPU_TILE_IDS = 4096
 
 
 def losses_with_rivals(
-    model: Model, head: Head | None, inputs_BT: Tensor, positions_BT: Tensor | None, targets_BT: Tensor
+    model: ModelAdapter, head: Head | None, inputs_BT: Tensor, positions_BT: Tensor | None, targets_BT: Tensor
 ) -> Tensor:
     """Each target's loss, and the loss of its rival: the likeliest other token. Returns shape (B, T, 2), in fp32."""
     scored_BT = targets_BT != IGNORED
     tile_ids = _CPU_TILE_IDS if inputs_BT.is_cpu else _GPU_TILE_IDS
     tiles: Iterable[Tensor]
     if head is None:
-        tiles = run(model, inputs_BT, positions_BT).logits[scored_BT].float().split(tile_ids, dim=1)
+        tiles = model.run(inputs_BT, positions_BT).logits[scored_BT].float().split(tile_ids, dim=1)
     else:
-        with head_replaced(model, no_logits) as head_inputs:
-            run(model, inputs_BT, positions_BT)
-        hidden_ND, weight_VD = without_bias(head_inputs[0][scored_BT], head_of(model))
+        with model.head_replaced(no_logits) as head_inputs:
+            model.run(inputs_BT, positions_BT)
+        hidden_ND, weight_VD = without_bias(head_inputs[0][scored_BT], model.head)
         tiles = _tiles_of_logits(hidden_ND.float(), weight_VD, head.soft_cap, tile_ids)
     losses_BT2 = torch.zeros(*targets_BT.shape, 2, device=targets_BT.device)
     with torch.autocast(inputs_BT.device.type, enabled=False):

@@ -19,15 +19,14 @@ from transformers.activations import NewGELUActivation
 from tinyds.core.heartbeat import heartbeat
 from tinyds.data.loader import IGNORED
 from tinyds.kernels.attention import Attention
-from tinyds.kernels.loss import fused_loss, prepare_weight
+from tinyds.kernels.loss import fused_loss, prepare_weight, without_bias
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
+from tinyds.models.adapter import Model, ModelAdapter, no_logits
 from tinyds.models.answers import losses_with_rivals
 from tinyds.models.experts import AuxiliaryTally, Routing, routers_of
-from tinyds.models.forward import run
-from tinyds.models.head import Head, head_replaced, no_logits, without_bias
 from tinyds.models.own import adapters
+from tinyds.models.probe import Head
 from tinyds.models.sampling import generate
-from tinyds.models.skeleton import Model, anatomy_of, blocks_of, head_of, outside_blocks
 from tinyds.runtime.hardware import to_device
 
 
@@ -35,12 +34,18 @@ class Objective(nn.Module):
     """Everything goes through `forward`, because ZeRO-3 and FSDP2 gather the weights only there."""
 
     def __init__(
-        self, model: Model, head: Head | None, attention: Attention, checkpointing: bool = False, compiled: bool = False
+        self,
+        adapter: ModelAdapter,
+        head: Head | None,
+        attention: Attention,
+        checkpointing: bool = False,
+        compiled: bool = False,
     ) -> None:
         super().__init__()
-        self.model = model
+        self.adapter = adapter
+        self.model = model = adapter.module
         self.head = head
-        self.is_own = anatomy_of(model) is not None
+        self.is_own = not adapter.is_stock
         self.tally = AuxiliaryTally()
         self._attention = attention
         self._compiled = compiled
@@ -54,7 +59,7 @@ class Objective(nn.Module):
         self._sequence_group: SequenceGroup | None = None
         use_fused_gelu(model)
         # Replacing `forward`, not the block, keeps parameter names as they are and engines' hooks out of the graph.
-        for block in dict.fromkeys(blocks_of(model)):
+        for block in dict.fromkeys(adapter.blocks):
             in_training = torch.compile(block.forward, dynamic=False) if compiled else block.forward
             if checkpointing:  # a block is recomputed after `forward` has returned, so it is given the kernels again
                 in_training = functools.partial(
@@ -114,10 +119,10 @@ class Objective(nn.Module):
         heartbeat.beat()  # a step of many micro-batches may be long, but is no stall
         with self._attention.kernels(), self._autocast(inputs_BT.device):
             if targets_BT is None:
-                return generate(self.model, inputs_BT, **generation or {})
+                return generate(self.adapter, inputs_BT, **generation or {})
             if self._anchors is not None and torch.is_grad_enabled():
                 # ZeRO-3 gathers these only as their modules run, and needs no gradient for the others.
-                self._drop_anchor(each for each in outside_blocks(self.model) if not hasattr(each, "ds_id"))
+                self._drop_anchor(each for each in self.adapter.outside_blocks() if not hasattr(each, "ds_id"))
             group = None if with_rivals else self._sequence_group
             part = SequencePart(group, inputs_BT.size(1)) if group else None
             with self._attention.masks(positions_BT, as_trees=with_rivals, part=part):
@@ -125,7 +130,7 @@ class Objective(nn.Module):
                     inputs_BT, targets_BT, positions_BT = part.cut(inputs_BT, targets_BT, positions_BT)
                 on_device_BT = None if positions_BT is None else to_device(positions_BT, inputs_BT.device)
                 if with_rivals:  # for tasks: see Inference.token_losses
-                    return losses_with_rivals(self.model, self.head, inputs_BT, on_device_BT, targets_BT)
+                    return losses_with_rivals(self.adapter, self.head, inputs_BT, on_device_BT, targets_BT)
                 loss, auxiliary_loss = self._losses(inputs_BT, on_device_BT, targets_BT.flatten(), per_token)
         if per_token:
             losses_BT = loss.view(targets_BT.shape)
@@ -137,16 +142,16 @@ class Objective(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The cross-entropy, and any auxiliary loss that the model returns."""
         if self.head is None:
-            logits_BTV, auxiliary_loss = run(self.model, inputs_BT, positions_BT)
+            logits_BTV, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
             logits_NV = logits_BTV.flatten(0, 1).float()
             reduction = "none" if per_token else "sum"
             return F.cross_entropy(logits_NV, targets_N, ignore_index=IGNORED, reduction=reduction), auxiliary_loss
-        with head_replaced(self.model, no_logits) as head_inputs:
-            empty_logits, auxiliary_loss = run(self.model, inputs_BT, positions_BT)
+        with self.adapter.head_replaced(no_logits) as head_inputs:
+            empty_logits, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
         if self._anchors is not None and torch.is_grad_enabled():
             # ZeRO-3 gathers a module's own parameters for the backward pass when that reaches the module's output.
             self._anchors.append(empty_logits.sum())
-        hidden_ND, weight_VD = without_bias(head_inputs[0].flatten(0, 1), head_of(self.model))
+        hidden_ND, weight_VD = without_bias(head_inputs[0].flatten(0, 1), self.adapter.head)
         prepared_VD = self._prepared(weight_VD)
         loss = fused_loss(hidden_ND, weight_VD, targets_N, self.head.soft_cap, self._compiled, per_token, prepared_VD)
         return loss, auxiliary_loss

@@ -4,7 +4,7 @@ import filecmp
 import json
 import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -14,11 +14,12 @@ from transformers.utils import cached_file
 
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError, first_line
+from tinyds.models.adapter import Model, ModelAdapter
 from tinyds.models.config import ModelConfig, pretrained_config
 from tinyds.models.experts import experts_implementation
 from tinyds.models.files import check_class, needs_trust, own_class_of
-from tinyds.models.skeleton import Model, anatomy_of, saved_buffers, skeleton
-from tinyds.models.weights import NamedTensors
+from tinyds.models.parameters import saved_buffers
+from tinyds.models.skeleton import adapt_stock, skeleton
 
 # Masks and tables that older releases of transformers stored, and that a model now computes.
 _STORED_BUFFERS = (r"\.(attn|attention)\.(masked_)?bias$", r"\.inv_freq$", r"\.position_ids$", r"\.causal_mask$")
@@ -65,7 +66,7 @@ class StoredWeights:
         return all(torch.equal(self.tensor(name), other.tensor(name)) for name in self.files)
 
 
-def pretrained_weights(model: Model, source: str) -> NamedTensors:
+def pretrained_weights(model: Model, source: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Read a saved model's weights under the names and shapes of the skeleton `model`."""
     stored = StoredWeights(source)
     whole = None if stored.covers(model) else _loaded_by_transformers(source, torch.float32)[0].state_dict()
@@ -136,7 +137,7 @@ def load_pretrained(source: str, guard: Guard, dtype: torch.dtype = torch.float3
     if has_distinct_head(model.config, stored):
         model.config.tie_word_embeddings = False  # transformers has kept the two apart, and so must a later reader
     check_class(source, type(model).__name__, guard)
-    refuse_unused(model, source, _without_stored_buffers(unused), guard)
+    refuse_unused(adapt_stock(model), source, _without_stored_buffers(unused), guard)
     return model
 
 
@@ -189,11 +190,11 @@ def about_unused(model: Model, source: str, names: list[str]) -> str:
     return f"{source} has weights that this {type(model).__name__} does not use: {listed(names)}"
 
 
-def refuse_unused(model: Model, source: str, names: list[str], guard: Guard) -> None:
+def refuse_unused(model: ModelAdapter, source: str, names: list[str], guard: Guard) -> None:
     if not names:
         return
-    problem = about_unused(model, source, names)
-    if (own_class := own_class_of(source)) and not anatomy_of(model):
+    problem = about_unused(model.module, source, names)
+    if (own_class := own_class_of(source)) and model.is_stock:
         raise UserError(f"{problem}. {needs_trust(source, f'its own class, {own_class}')}")
     guard.refuse("unused-weights", problem, "Check that its config.json, or your class, describes the saved model")
 

@@ -1,23 +1,44 @@
-"""Finds out how an architecture behaves by running it on a few tokens, with stand-in weights."""
+"""Runs a model on a few tokens, to refuse one that is wrong and to learn what the others allow.
 
-import math
-from collections.abc import Callable
+Every model gets the same checks. A stock model gets fewer passes of each, because its code is known to be regular and
+it may have billions of parameters. The user's own is also checked for what no stock model does.
+
+Shapes: B sequences, T tokens in each, V vocabulary, D hidden width or vocabulary.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import PreTrainedModel
 
-from tinyds.core.errors import UserError, first_line
+from tinyds.core.errors import UserError
 from tinyds.kernels.attention import Attention
-from tinyds.models.experts import has_experts, routers_of
-from tinyds.models.forward import run
-from tinyds.models.head import Head, head_replaced, is_one_product, soft_cap_between
-from tinyds.models.own.trial import TrialResult
-from tinyds.models.skeleton import Model, anatomy_of, blocks_of, head_of, replace_storage
+from tinyds.models.adapter import Model, ModelAdapter, no_logits
+from tinyds.models.config import context_of
+from tinyds.models.experts import routers_of
 
-_TOKENS = 6
+TOKENS = 16
+_FEW_TOKENS = 6
+_LONGEST_TRIED = 1024  # tokens, for which all the logits are held at once
+_SEEDS = 24  # forward passes in which to see a model skip a module at random
+_TOLERANCE = 1e-4  # of the outputs' spread. Rounding alone stays far below it
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output head that the fused loss can replace: one linear layer, and then perhaps a soft cap."""
+
+    soft_cap: float | None
 
 
 @dataclass(frozen=True)
@@ -27,149 +48,349 @@ class Traits:
     sparse_attention: bool  # whether our kernels can take the place of its attention masks
     saved_values_per_token: int  # activations kept for the backward pass, apart from the head's
     has_auxiliary_loss: bool = False
+    # The rest are looked for only in the user's own code.
     auxiliary_loss_is_per_sequence: bool = True  # if not, it depends on how the batch is split
-    sometimes_skipped: frozenset[str] = frozenset()  # the modules that not every forward pass calls
+    idle_parameters: frozenset[str] = frozenset()  # those that get no gradient
+    sometimes_skipped: frozenset[str] = frozenset()  # the modules that some forward passes call and others do not
+    updated_buffers: tuple[str, ...] = ()  # those that each forward pass changes anew
+    multiplied: int | None = None  # weights that each token is multiplied by, where the shapes cannot tell
+    behaviour: tuple[float, ...] = ()  # figures that tell the model's function from another
 
 
-def probe(model: Model) -> Traits:
-    """Find a stock skeleton's traits, and refuse a model that cannot be trained. This replaces its parameters."""
-    kind, is_balanced = model.config.model_type, bool(routers_of(model))
-    if has_experts(model.config) and not is_balanced:
-        raise UserError(
-            f"{kind} is a mixture of experts that is balanced in a way that tinyds does not know. Choose one whose "
-            "router has a softmax and an auxiliary loss, such as qwen3_moe, mixtral or olmoe."
-        )
-    fill_with_stand_ins(model.eval())
-    tokens_BT = torch.arange(2, 2 + _TOKENS)[None] % model.config.vocab_size
-    try:
-        with torch.no_grad():
-            head = _head(model, tokens_BT, {"output_router_logits": False} if is_balanced else {})
-            causal = _is_causal(model, tokens_BT)
-            separates = _separates_documents(model, tokens_BT)
-            sparse = _takes_sparse_attention(model, tokens_BT, separates)
-        saved = _saved_values(model, lambda: observed(model, tokens_BT))
-    except UserError:
-        raise
-    except Exception as error:  # a bad shape may surface as anything
-        raise UserError(f"a {kind} model with these settings cannot run: {first_line(error)}.") from error
-    if not causal:
-        raise UserError(
-            f"this {kind} model attends to later tokens. If it can be a decoder, set model.is_decoder=true."
-        )
-    return Traits(head, separates, sparse, saved // _TOKENS, has_auxiliary_loss=is_balanced)
-
-
-def own_traits(model: Model, tokens_BT: torch.Tensor, findings: TrialResult) -> Traits:
-    """The traits of a user's model, with its own weights, given what its trial has found."""
-    is_long_enough = tokens_BT.size(1) >= _TOKENS
-    with torch.no_grad():
-        separates = is_long_enough and _separates_documents(model.eval(), tokens_BT[:, :_TOKENS])
-        is_transformer = is_long_enough and isinstance(model, PreTrainedModel)
-        sparse = is_transformer and _takes_sparse_attention(model, tokens_BT[:, :_TOKENS], separates)
-    return Traits(
-        head=findings.head,
-        separates_documents=separates,
-        sparse_attention=sparse,
-        saved_values_per_token=_saved_values(model, lambda: run(model, tokens_BT)) // tokens_BT.numel(),
-        has_auxiliary_loss=findings.has_auxiliary_loss or bool(routers_of(model)),
-        auxiliary_loss_is_per_sequence=findings.auxiliary_loss_is_per_sequence,
-        sometimes_skipped=findings.sometimes_skipped,
+def probe(model: ModelAdapter, vocabulary: int, seq_len: int) -> Traits:
+    """Find a model's traits, on the first `vocabulary` ids. It must have weights, and its buffers may change."""
+    longest = context_of(model.config) or seq_len
+    if model.is_stock:  # the first two ids are often padding, which some architectures treat apart
+        tokens_BT = torch.arange(2, 2 + 2 * _FEW_TOKENS).view(2, -1) % vocabulary
+    else:
+        tokens_BT = random_tokens(vocabulary, min(TOKENS, longest))
+    head = _fusable_head(model, tokens_BT)
+    _check_causal(model, tokens_BT, vocabulary)
+    separates_documents = _separates_documents(model, tokens_BT)
+    traits = Traits(
+        head=head,
+        separates_documents=separates_documents,
+        sparse_attention=_takes_sparse_attention(model, tokens_BT, separates_documents),
+        saved_values_per_token=_saved_values(model, tokens_BT[:1].clone()) // tokens_BT.size(1),
+        has_auxiliary_loss=bool(routers_of(model.module)),
     )
+    if model.is_stock:
+        return traits
+    return _with_traits_of_own_code(traits, model, tokens_BT, vocabulary, min(seq_len, longest, _LONGEST_TRIED))
 
 
-def fill_with_stand_ins(model: Model) -> None:
-    """Give the model random weights that take almost no memory.
-
-    All are views of one buffer, as large as the largest matrix in a block. The rows of an embedding overlap in it.
-    """
-    in_blocks = [parameter.numel() for block in blocks_of(model) for parameter in block.parameters()]
-    size = max(in_blocks + [sum(parameter.shape) for parameter in model.parameters()])
-    pool = torch.randn(size, generator=torch.Generator().manual_seed(0)) / math.sqrt(model.config.hidden_size)
-
-    def stand_in(parameter: nn.Parameter) -> torch.Tensor:
-        if parameter.ndim < 2:
-            return 1 + pool[: parameter.numel()].view(parameter.shape)
-        if parameter.numel() <= size:
-            return pool[: parameter.numel()].view(parameter.shape)
-        return pool.as_strided(parameter.shape, [1] * parameter.ndim)
-
-    replace_storage(model.parameters(), stand_in)
+def random_tokens(vocabulary: int, length: int, rows: int = 2, seed: int = 0) -> Tensor:
+    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(seed))
 
 
-def _head(model: Model, tokens_BT: torch.Tensor, arguments: dict[str, bool]) -> Head | None:
-    """Find what the model does to its head's output, by planting large logits there and reading what comes out."""
-    planted = 50 * torch.randn(1, _TOKENS, model.config.vocab_size, generator=torch.Generator().manual_seed(1))
-    with head_replaced(model, lambda hidden: planted.clone()) as inputs:
-        output = model(input_ids=tokens_BT, labels=tokens_BT, use_cache=False, **arguments)
-    logits = output.logits[0].float()
-    # Most architectures shift the labels; those descended from a sequence-to-sequence decoder expect them shifted.
-    plain = F.cross_entropy(logits[:-1], tokens_BT[0, 1:]), F.cross_entropy(logits, tokens_BT[0])
-    if not any(torch.isclose(output.loss, loss, rtol=1e-5) for loss in plain):
-        raise UserError(f"a {model.config.model_type} model adds an auxiliary loss, which tinyds does not compute.")
-
-    if not is_one_product(head_of(model)) or len(inputs) != 1:
-        return None
-    if torch.equal(logits, planted[0]):
-        return Head(soft_cap=None)
-    cap = soft_cap_between(model, planted[0], logits)
-    return Head(cap) if cap else None
-
-
-def observed(model: Model, tokens_BT: torch.Tensor, positions_BT: torch.Tensor | None = None) -> torch.Tensor:
-    """The first sequence's logits or, for a stock model, the hidden states that reach its head."""
-    if anatomy_of(model):
-        return run(model, tokens_BT, positions_BT).logits[0]
+def observe(model: ModelAdapter, tokens_BT: Tensor, positions_BT: Tensor | None = None) -> Tensor:
+    """The first sequence's logits or, for a stock model, the far fewer hidden states that reach its head."""
+    if not model.is_stock:
+        return model.run(tokens_BT, positions_BT).logits[0]
     vocabulary = model.config.vocab_size
-    with head_replaced(model, lambda hidden: hidden.new_zeros(*hidden.shape[:-1], vocabulary)) as inputs:
-        run(model, tokens_BT, positions_BT)
+    with model.head_replaced(lambda hidden: hidden.new_zeros(*hidden.shape[:-1], vocabulary)) as inputs:
+        model.run(tokens_BT, positions_BT)
     return inputs[0][0]
 
 
-def _is_causal(model: Model, tokens_BT: torch.Tensor) -> bool:
-    half = _TOKENS // 2
-    with_another_ending = observed(model, tokens_BT[:, :half].repeat(1, 2))
-    return torch.allclose(observed(model, tokens_BT)[:half], with_another_ending[:half], atol=1e-5)
+@contextlib.contextmanager
+def modules_called(model: Model) -> Iterator[list[str]]:
+    """Yield a list that collects the path of each module with parameters, as it is called."""
+    calls: list[str] = []
+
+    def record(path: str, *_: Any) -> None:
+        calls.append(path)
+
+    with contextlib.ExitStack() as hooks:
+        for path, module in model.named_modules():
+            if path and any(parameter.numel() for parameter in module.parameters()):
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(record, path)))
+        yield calls
 
 
-def _separates_documents(model: Model, tokens_BT: torch.Tensor) -> bool:
-    """Whether restarting the positions keeps attention inside each document."""
-    half = _TOKENS // 2
-    first, second = tokens_BT.split(half, dim=1)
-    positions_BT = torch.arange(_TOKENS)[None] % half
+def _modes(model: ModelAdapter) -> Iterator[bool]:
+    """Put the model in training mode, and then in eval mode. Only dropout tells them apart in a stock model."""
+    for training in (False,) if model.is_stock else (True, False):
+        model.module.train(training)
+        yield training
+
+
+@contextlib.contextmanager
+def _fixed_noise(model: ModelAdapter, seed: int = 0) -> Iterator[None]:
+    """Give a forward pass the same dropout every time. Without gradients, put back any buffer that it updates."""
+    buffers = [] if torch.is_grad_enabled() else [(buffer, buffer.clone()) for buffer in model.module.buffers()]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+    for buffer, before in buffers:
+        if buffer.shape == before.shape:
+            buffer.copy_(before)
+
+
+# The head
+
+
+def _fusable_head(model: ModelAdapter, tokens_BT: Tensor) -> Head | None:
+    """Find what the model does to its head's output, by planting large logits there and reading what comes out."""
+    planted_BTV = 50 * torch.randn(
+        *tokens_BT.shape, model.config.vocab_size, generator=torch.Generator().manual_seed(1)
+    )
+    if model.is_stock:
+        _check_loss_is_plain(model, tokens_BT[:1], planted_BTV[:1])
+    if not _is_one_product(model.head):
+        return None
     try:
-        packed = [observed(model, torch.cat([start, second], 1), positions_BT)[half:] for start in (first, second)]
+        heads = {_head_around(model, tokens_BT, planted_BTV) for _ in _modes(model)}
+    except Exception:  # the model does something else with its head
+        return None
+    return heads.pop() if len(heads) == 1 else None
+
+
+def _is_one_product(head: Any) -> bool:
+    """Whether a head is a linear layer and no more. A hook or a replaced `forward` could do anything."""
+    return type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head))
+
+
+def _head_around(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) -> Head | None:
+    answer_BTV = planted_BTV.clone().requires_grad_().clone()
+    version = answer_BTV._version
+    with model.head_replaced(lambda hidden: answer_BTV) as inputs:
+        logits_BTV, auxiliary_loss = model.run(tokens_BT)
+    if len(inputs) != 1 or inputs[0].shape[:-1] != tokens_BT.shape or logits_BTV.shape != planted_BTV.shape:
+        return None
+    if auxiliary_loss is not None and _depends_on(auxiliary_loss, answer_BTV):
+        return None
+    if not model.is_stock and answer_BTV._version != version:
+        return None
+    with model.head_replaced(no_logits):  # as the fused loss will run it, which may raise
+        model.run(tokens_BT[:1])
+
+    # The user's code must return the very tensor, since equal values could be a clamp that they have not yet reached.
+    if torch.equal(logits_BTV, planted_BTV) and (model.is_stock or logits_BTV is answer_BTV):
+        return Head(soft_cap=None)
+    cap = getattr(getattr(model.module, "config", None), "final_logit_softcapping", None)
+    if cap and torch.allclose(logits_BTV, cap * torch.tanh(planted_BTV / cap), atol=1e-5):
+        return Head(cap)
+    return None
+
+
+def _depends_on(result: Tensor, source: Tensor) -> bool:
+    return result.requires_grad and torch.autograd.grad(result, source, allow_unused=True)[0] is not None
+
+
+@torch.no_grad()
+def _check_loss_is_plain(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) -> None:
+    """Refuse a stock model whose own loss is more than the cross-entropy and a balancing loss that tinyds knows."""
+    arguments = {"output_router_logits": False} if routers_of(model.module) else {}
+    with model.head_replaced(lambda hidden: planted_BTV.clone()):
+        output = model.module.eval()(input_ids=tokens_BT, labels=tokens_BT, use_cache=False, **arguments)
+    logits_TV = output.logits[0].float()
+    # Most architectures shift the labels; those descended from a sequence-to-sequence decoder expect them shifted.
+    plain = F.cross_entropy(logits_TV[:-1], tokens_BT[0, 1:]), F.cross_entropy(logits_TV, tokens_BT[0])
+    if not any(torch.isclose(output.loss, loss, rtol=1e-5) for loss in plain):
+        raise UserError(f"{model.name} adds an auxiliary loss, which tinyds does not compute.")
+
+
+# Which tokens see which
+
+
+@torch.no_grad()
+def _check_causal(model: ModelAdapter, tokens_BT: Tensor, vocabulary: int) -> None:
+    """Refuse a model whose prediction changes with another sequence in the batch, or with a later token."""
+
+    def outputs_for(ids_BT: Tensor) -> Tensor:
+        with _fixed_noise(model):
+            return observe(model, ids_BT)
+
+    others_BT = (tokens_BT + 1) % vocabulary
+    length = tokens_BT.size(1)
+    for training in _modes(model):
+        original_TD = outputs_for(tokens_BT)
+        if original_TD.isnan().any():
+            raise UserError(f"{model.name} returned logits that are not numbers. Check its masks and initial weights.")
+        tolerance = _TOLERANCE * original_TD[original_TD.isfinite()].std()
+
+        moved = (outputs_for(torch.cat([tokens_BT[:1], others_BT[1:]])) - original_TD).nan_to_num().abs().max()
+        if moved > tolerance:
+            raise UserError(
+                f"{model.name} mixes the sequences of a batch, and so can see future tokens: changing one sequence "
+                f"moved another's logits by {moved:.2g}. Look for a missing batch_first=True, or a BatchNorm."
+            )
+        for first in [length // 2] if model.is_stock else range(length - 1, 0, -1):
+            changed_BT = tokens_BT.clone()
+            changed_BT[0, first:] = others_BT[0, first:]
+            moved_T = (outputs_for(changed_BT) - original_TD)[:first].nan_to_num().abs().amax(1)
+            if moved_T.max() <= tolerance:
+                continue
+            if model.is_stock:
+                raise UserError(
+                    f"{model.name} attends to later tokens. If it can be a decoder, set model.is_decoder=true."
+                )
+            raise UserError(
+                f"{model.name} can see future tokens: changing the ids from position {first} on moved the logits at "
+                f"position {int(moved_T.argmax())} by {moved_T.max():.2g}{'' if training else ', in eval mode'}. Give "
+                "it a causal mask."
+            )
+
+
+@torch.no_grad()
+def _separates_documents(model: ModelAdapter, tokens_BT: Tensor) -> bool:
+    """Whether restarting the positions keeps attention inside each document."""
+    if tokens_BT.size(1) < _FEW_TOKENS:
+        return False
+    model.module.eval()
+    half = _FEW_TOKENS // 2
+    first, second = tokens_BT[:1, :_FEW_TOKENS].split(half, dim=1)
+    positions_BT = torch.arange(_FEW_TOKENS)[None] % half
+    try:
+        packed = [observe(model, torch.cat([start, second], 1), positions_BT)[half:] for start in (first, second)]
     except (TypeError, ValueError):
         return False
-    rounding = 1e-5 if routers_of(model) else 0  # an expert's products depend on how many tokens it is given
+    rounding = 1e-5 if routers_of(model.module) else 0  # an expert's products depend on how many tokens it is given
     is_independent = torch.allclose(packed[0], packed[1], atol=rounding, rtol=0)
-    return is_independent and torch.allclose(packed[0], observed(model, second), atol=1e-3)
+    return is_independent and torch.allclose(packed[0], observe(model, second), atol=1e-3)
 
 
-def _takes_sparse_attention(model: Model, tokens_BT: torch.Tensor, separates_documents: bool) -> bool:
+@torch.no_grad()
+def _takes_sparse_attention(model: ModelAdapter, tokens_BT: Tensor, separates_documents: bool) -> bool:
     """Whether the model gives the same result when a Visibility stands in for its mask."""
-    if model.config._attn_implementation != "sdpa":
+    module = model.module.eval()
+    uses_sdpa = isinstance(module, PreTrainedModel) and module.config._attn_implementation == "sdpa"
+    if not uses_sdpa or tokens_BT.size(1) < _FEW_TOKENS:
         return False
-    positions_BT = torch.arange(_TOKENS)[None] % (_TOKENS // 2 if separates_documents else _TOKENS)
+    tokens_BT = tokens_BT[:1, :_FEW_TOKENS]
+    positions_BT = torch.arange(_FEW_TOKENS)[None] % (_FEW_TOKENS // 2 if separates_documents else _FEW_TOKENS)
     given_BT = positions_BT if separates_documents else None
     attention = Attention(torch.device("cpu"), "fp32", compiled=False, sparse=True)
     try:
         with attention.kernels(), attention.masks(positions_BT.numpy()):
-            ours = observed(model, tokens_BT, given_BT)
+            ours = observe(model, tokens_BT, given_BT)
     except Exception:  # an architecture that reads its mask as a tensor can fail in any way
         return False
-    return torch.allclose(ours, observed(model, tokens_BT, given_BT), atol=1e-3)
+    return torch.allclose(ours, observe(model, tokens_BT, given_BT), atol=1e-3)
 
 
-def _saved_values(model: Model, forward: Callable[[], object]) -> int:
+# Memory
+
+
+def _saved_values(model: ModelAdapter, tokens_BT: Tensor) -> int:
     """How many values the forward pass keeps for the backward pass, the weights aside."""
-    weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    module = model.module.train()
+    weights = {tensor.untyped_storage().data_ptr() for tensor in (*module.parameters(), *module.buffers())}
     saved = {}
 
-    def keep(tensor: torch.Tensor) -> None:
+    def keep(tensor: Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing)
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]), hooks:
-        model.train()
-        forward()
+    with torch.enable_grad(), _fixed_noise(model), hooks:
+        observe(model, tokens_BT)
     return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights) // 4
+
+
+# What only the user's own code does
+
+
+def _with_traits_of_own_code(
+    traits: Traits, model: ModelAdapter, tokens_BT: Tensor, vocabulary: int, longest: int
+) -> Traits:
+    behaviour = _behaviour(model, vocabulary, longest)
+    model.module.train()
+    with FlopCounterMode(display=False) as flops, _fixed_noise(model):
+        logits_BTV, auxiliary_loss = model.run(tokens_BT)
+    multiplied = flops.get_total_flops() // (2 * tokens_BT.numel())  # it may skip weights, or use them twice
+    return dataclasses.replace(
+        traits,
+        has_auxiliary_loss=traits.has_auxiliary_loss or auxiliary_loss is not None,
+        auxiliary_loss_is_per_sequence=auxiliary_loss is None or _auxiliary_loss_is_per_sequence(model, tokens_BT),
+        idle_parameters=_idle_parameters(model, logits_BTV, auxiliary_loss),
+        sometimes_skipped=_sometimes_skipped(model, tokens_BT.size(1), vocabulary),
+        updated_buffers=_updated_buffers(model, tokens_BT, vocabulary),
+        multiplied=None if isinstance(model.module, PreTrainedModel) else multiplied,
+        behaviour=behaviour,
+    )
+
+
+@torch.no_grad()
+def _behaviour(model: ModelAdapter, vocabulary: int, length: int) -> tuple[float, ...]:
+    """A few figures of the model's output on fixed tokens. They change if its code computes anything else."""
+    model.module.train()
+    with _fixed_noise(model):
+        logits_BTV, auxiliary_loss = model.run(random_tokens(vocabulary, length, rows=1))
+    logits_TV = logits_BTV[0].nan_to_num(neginf=0)
+    return (*logits_TV[-1, :8].tolist(), logits_TV.std().item(), float(auxiliary_loss or 0))
+
+
+@torch.no_grad()
+def _auxiliary_loss_is_per_sequence(model: ModelAdapter, tokens_BT: Tensor) -> bool:
+    model.module.eval()
+    whole = model.run(tokens_BT).auxiliary_loss
+    if whole is None:  # a model may skip it in eval mode
+        return True
+    by_row = [float(model.run(row_BT).auxiliary_loss or 0) for row_BT in tokens_BT.split(1)]
+    return bool(torch.isclose(whole, whole.new_tensor(by_row).mean(), rtol=1e-4))
+
+
+def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Tensor | None) -> frozenset[str]:
+    """The parameters that the loss does not depend on. One of several alike, such as an expert, may be used later."""
+    if not logits_BTV.requires_grad:
+        raise UserError(f"the logits of {model.name} have no gradient. Look for a detach or a no_grad.")
+    outputs = [output for output in (logits_BTV, auxiliary_loss) if output is not None]
+    nodes = [node for output in outputs for node in _nodes_behind(output.grad_fn)]
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        raise UserError(
+            f"{model.name} calls checkpoint with use_reentrant=True, which hides its gradients from the "
+            "engines. Pass use_reentrant=False, or remove the call and set training.gradient_checkpointing=true."
+        )
+    used = {node.variable for node in nodes if hasattr(node, "variable")}
+    names: dict[nn.Parameter, str] = {parameter: name for name, parameter in model.module.named_parameters()}
+    kinds_used = {re.sub(r"\d+", "", name) for parameter, name in names.items() if parameter in used}
+    return frozenset(name for name in names.values() if re.sub(r"\d+", "", name) not in kinds_used)
+
+
+def _nodes_behind(last: Any) -> Iterator[Any]:
+    """Every node of the autograd graph that ends in `last`."""
+    seen, unseen = set(), [last]
+    while unseen:
+        node = unseen.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            unseen += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
+@torch.no_grad()
+def _sometimes_skipped(model: ModelAdapter, length: int, vocabulary: int) -> frozenset[str]:
+    counts = []
+    for seed in range(_SEEDS):
+        with modules_called(model.module.train()) as calls, _fixed_noise(model, seed):
+            model.run(random_tokens(vocabulary, min(length, 2), rows=1, seed=seed))
+        counts.append(Counter(calls))
+    return frozenset(path for count in counts for path in count if any(other[path] != count[path] for other in counts))
+
+
+@torch.no_grad()
+def _updated_buffers(model: ModelAdapter, tokens_BT: Tensor, vocabulary: int) -> tuple[str, ...]:
+    """The buffers that each training pass changes anew, if they are saved or bear on the logits.
+
+    A cache or a flag, which is the same after a second pass as after the first, is none of them.
+    """
+    module = model.module.train()
+
+    def logits_after_a_pass_over(ids_BT: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            model.run(ids_BT)
+        with _fixed_noise(model):
+            return model.run(tokens_BT).logits
+
+    first_logits = logits_after_a_pass_over(tokens_BT)
+    first = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    second_logits = logits_after_a_pass_over((tokens_BT + 1) % vocabulary)
+    changed = [name for name, buffer in module.named_buffers() if not _same_values(buffer, first.get(name))]
+    if _same_values(first_logits, second_logits):
+        changed = [name for name in changed if name in module.state_dict()]
+    return tuple(changed)
+
+
+def _same_values(tensor: Tensor, other: Tensor | None) -> bool:
+    return other is not None and torch.equal(tensor.nan_to_num(), other.nan_to_num())

@@ -7,25 +7,24 @@ import torch
 
 from tinyds.core.heartbeat import heartbeat
 from tinyds.kernels.attention_cuda import without_cudnn
-from tinyds.models.forward import run
-from tinyds.models.skeleton import Model, anatomy_of
+from tinyds.models.adapter import ModelAdapter
 
 
-def generate(model: Model, prompt_BT: torch.Tensor, **options: Any) -> torch.Tensor:
+def generate(model: ModelAdapter, prompt_BT: torch.Tensor, **options: Any) -> torch.Tensor:
     """One prompt and its continuation. `options` are arguments of transformers' `generate`.
 
     A user's own model is run on the whole text for each token, because a changed block need not work with a cache.
     """
-    each_token_is_progress = model.register_forward_pre_hook(lambda *_: heartbeat.beat())
+    each_token_is_progress = model.module.register_forward_pre_hook(lambda *_: heartbeat.beat())
     with each_token_is_progress, without_cudnn():
-        if anatomy_of(model) is None:
-            return model.generate(prompt_BT, attention_mask=torch.ones_like(prompt_BT), **options)
+        if model.is_stock:
+            return model.module.generate(prompt_BT, attention_mask=torch.ones_like(prompt_BT), **options)
         return _without_a_cache(model, prompt_BT, **options)
 
 
 @torch.no_grad()
 def _without_a_cache(
-    model: Model,
+    model: ModelAdapter,
     ids_BT: torch.Tensor,
     max_new_tokens: int,
     do_sample: bool,
@@ -45,7 +44,7 @@ def _without_a_cache(
     if streamer:
         streamer.put(ids_BT)
     for _step in range(max_new_tokens):
-        scores_BV = run(model, ids_BT).logits[:, -1].float().nan_to_num()
+        scores_BV = model.run(ids_BT).logits[:, -1].float().nan_to_num()
         scores_BV[:, suppress_tokens or []] = -torch.inf
         for warp in warpers if do_sample else []:
             scores_BV = warp(ids_BT, scores_BV)

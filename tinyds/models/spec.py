@@ -1,38 +1,63 @@
-"""Everything that is known about a model before it has weights."""
+"""Everything that is known about a model before it has weights, and the interface through which it is built."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from transformers import PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
-from tinyds.core.errors import UserError
 from tinyds.models.activations import BytesPerToken, kept_on_a_gpu
-from tinyds.models.config import ModelConfig, activation_of, fields_of
+from tinyds.models.adapter import Model, ModelAdapter, Structure
+from tinyds.models.config import ModelConfig, activation_of
 from tinyds.models.effects import fields_being_read
-from tinyds.models.own.build import OwnModel
-from tinyds.models.pretrained import load_into, pretrained_weights
+from tinyds.models.parameters import ModelSize, copies_of, mlp_type_of, roles_of, saved_buffers
 from tinyds.models.probe import Traits, probe
-from tinyds.models.skeleton import (
-    Anatomy,
-    Model,
-    ModelSize,
-    copies_of,
-    mlp_type_of,
-    roles_of,
-    saved_buffers,
-    set_anatomy,
-    skeleton,
-)
-from tinyds.models.weights import NamedTensors, check_overrides, random_weights
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+
+class Builder(ABC):
+    """Makes a model, and its first weights. stock.py has transformers' builder, and own/build.py the user's."""
+
+    is_stock: ClassVar[bool]
+
+    @abstractmethod
+    def build(self) -> Model:
+        """A new copy of the model, whose parameters need not have storage."""
+
+    @abstractmethod
+    def probing(self, vocabulary: int, seq_len: int) -> contextlib.AbstractContextManager[ModelAdapter]:
+        """Yield a copy with weights that suit a probe. Any exception that its code raises becomes a UserError."""
+
+    @abstractmethod
+    def initial_weights(self, model: ModelAdapter, seed: int) -> NamedTensors:
+        """Every parameter of a new copy, and any buffer that does not start as its constructor leaves it."""
+
+    @abstractmethod
+    def identity(self, class_name: str) -> dict[str, Any]:
+        """The fields that must stay the same when a run resumes."""
+
+    def source_files(self) -> Mapping[str, bytes]:
+        """The user's code that building and probing the model have loaded, by relative path."""
+        return {}
+
+    def recorded_fields(self, source_files: Mapping[str, bytes], seq_len: int) -> dict[str, Any]:
+        """What config.json must add to the model's config, for the model to be built again."""
+        return {}
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     settings: ModelSettings
+    builder: Builder
     config: ModelConfig
+    structure: Structure
     class_name: str
     attention: str | None  # transformers' name for the implementation
     activation: str | None
@@ -44,79 +69,60 @@ class ModelSpec:
     buffers: tuple[str, ...]  # those that are saved
     traits: Traits
     fields_read: frozenset[str]  # those of the config that building or running the model looks at
-    own: OwnModel | None = None  # for a model whose code is the user's
-    anatomy: Anatomy | None = None  # likewise
-    updated_buffers: tuple[str, ...] = ()  # likewise: those that each forward pass changes anew
-    behaviour: tuple[float, ...] = ()  # likewise: figures that tell its function from another
+    source_files: Mapping[str, bytes]
 
     @classmethod
-    def of(cls, settings: ModelSettings, config: ModelConfig) -> "ModelSpec":
-        """Build a stock model with no weights, check it against the settings, and run it on a few tokens."""
-        with fields_being_read() as read_to_build:
-            model = skeleton(config, settings.tied_layers, settings.attn_implementation)
-        if model.get_output_embeddings() is None:
-            raise UserError(f"a {config.model_type} model has no output head that tinyds can find. Choose another.")
-        mlp_type = mlp_type_of(model)
-        if settings.mlp_type not in (None, mlp_type):
-            raise UserError(
-                f"a {config.model_type} model cannot have a {settings.mlp_type} MLP. Remove model.mlp_type."
-            )
-        check_overrides(model, settings.init_overrides)
-        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        with fields_being_read() as read_to_run:
-            traits = probe(model)
+    def of(cls, settings: ModelSettings, builder: Builder, vocabulary: int, seq_len: int) -> "ModelSpec":
+        """Build a model, and run it on a few of the first `vocabulary` ids. `seq_len` is the length that is wanted."""
+        with fields_being_read() as fields_read, builder.probing(vocabulary, seq_len) as model:
+            traits = probe(model, vocabulary, seq_len)
+        module = model.module
         return cls(
             settings=settings,
-            config=config,
-            class_name=type(model).__name__,
-            attention=model.config._attn_implementation,
-            activation=activation_of(config),
-            mlp_type=mlp_type,
-            size=ModelSize.of(model),
-            shapes=shapes,
-            roles=roles_of(model),
+            builder=builder,
+            config=model.config,
+            structure=model.structure,
+            class_name=type(module).__name__,
+            attention=module.config._attn_implementation if isinstance(module, PreTrainedModel) else None,
+            activation=activation_of(model.config),
+            mlp_type=mlp_type_of(model),
+            size=ModelSize.of(model, traits.multiplied),
+            shapes={name: parameter.shape for name, parameter in module.named_parameters()},
+            # torch's optimizers pass over a parameter with no gradient. With no weight decay, ours leaves it as it is.
+            roles=roles_of(model) | dict.fromkeys(traits.idle_parameters, "vector"),
             copies=copies_of(model),
-            buffers=saved_buffers(model),
+            buffers=saved_buffers(module),
             traits=traits,
-            fields_read=frozenset(read_to_build | read_to_run),
+            fields_read=frozenset(fields_read),
+            source_files=builder.source_files(),
         )
 
     @property
+    def is_stock(self) -> bool:
+        return self.builder.is_stock
+
+    @property
     def name(self) -> str:
-        return self.class_name if self.own else self.config.model_type
+        return self.config.model_type if self.is_stock else self.class_name
 
     @functools.cached_property
     def kept_under_autocast(self) -> BytesPerToken | None:
         """The activations on a GPU with fp32 weights. A user's own code is not run on the meta device to find out."""
-        return None if self.own else kept_on_a_gpu(self.skeleton(), True, self.traits.sparse_attention)
+        return kept_on_a_gpu(self.build(), True, self.traits.sparse_attention) if self.is_stock else None
 
     @functools.cached_property
     def kept_with_16_bit_weights(self) -> BytesPerToken | None:
-        return None if self.own else kept_on_a_gpu(self.skeleton(), False, self.traits.sparse_attention)
+        return kept_on_a_gpu(self.build(), False, self.traits.sparse_attention) if self.is_stock else None
 
-    def skeleton(self) -> Model:
+    def source_digests(self) -> dict[str, str]:
+        return {name: hashlib.sha256(content).hexdigest() for name, content in self.source_files.items()}
+
+    def build(self) -> ModelAdapter:
         """A new copy of the model. A stock one has its parameters on the meta device, and the user's own is whole."""
-        if not (self.own and self.anatomy):
-            return skeleton(self.config, self.settings.tied_layers, self.settings.attn_implementation)
-        model = self.own.build()
-        set_anatomy(model, self.anatomy)
-        return model
+        return ModelAdapter(self.builder.build(), self.config, self.structure, self.is_stock)
 
     def initial_weights(self, seed: int) -> NamedTensors:
-        """Every parameter, and any buffer that does not start as the model's constructor leaves it."""
-        model, pretrained = self.skeleton(), self.settings.pretrained
-        if self.own:
-            if pretrained:
-                load_into(model, pretrained, may_lack=bool(self.settings.module))
-            state = model.state_dict()
-            return ((name, state[name]) for name in (*self.shapes, *self.buffers))
-        if pretrained:
-            return pretrained_weights(model, pretrained)
-        return random_weights(model, seed, self.settings.init_overrides)
+        return self.builder.initial_weights(self.build(), seed)
 
     def identity(self) -> dict[str, Any]:
-        """The fields that must stay the same when a run resumes."""
-        if self.own is None:
-            return fields_of(self.config) | {"tied_layers": self.settings.tied_layers, "module": None}
-        fields = fields_of(self.own.config) if self.own.config else {"model_type": None}
-        return fields | {"module": self.class_name, "arguments": self.own.arguments}
+        return self.builder.identity(self.class_name)

@@ -14,10 +14,9 @@ from torch import Tensor
 from tinyds.core.errors import first_line
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
+from tinyds.models.adapter import ModelAdapter
 from tinyds.models.experts import routers_of
-from tinyds.models.own import trial
-from tinyds.models.probe import fill_with_stand_ins, observed
-from tinyds.models.skeleton import Model
+from tinyds.models.probe import observe, random_tokens
 from tinyds.models.spec import ModelSpec
 
 _TRIAL_FLOPS = 1e10  # the trial's sequence is cut to as many tokens as this would train on
@@ -33,12 +32,16 @@ def obstacle_to_splitting(spec: ModelSpec, seq_len: int, ranks: int, vocabulary:
     # Llama 4 ignores its positions for this, and the effect starts later than most trials can reach.
     if getattr(spec.config, "attn_temperature_tuning", False) and seq_len >= spec.config.floor_scale:
         return "its attn_temperature_tuning counts the tokens from the start of whatever it is given"
-    model = spec.skeleton().eval()
-    if spec.traits.has_auxiliary_loss and not routers_of(model):
+    with spec.builder.probing(vocabulary, seq_len) as model:
+        model.module.eval()
+        return _obstacle_in_a_trial(model, spec, seq_len, ranks, vocabulary)
+
+
+def _obstacle_in_a_trial(model: ModelAdapter, spec: ModelSpec, seq_len: int, ranks: int, vocabulary: int) -> str | None:
+    if spec.traits.has_auxiliary_loss and not routers_of(model.module):
         return "it returns an auxiliary loss of its own, which a part of a sequence would change"
-    (trial.disturb if spec.own else fill_with_stand_ins)(model)
     affordable = int(_TRIAL_FLOPS / spec.size.flops_per_token(seq_len))
-    tokens_BT = trial.some_tokens(vocabulary, min(seq_len, max(_FEWEST_TOKENS, affordable)), rows=1)
+    tokens_BT = random_tokens(vocabulary, min(seq_len, max(_FEWEST_TOKENS, affordable)), rows=1)
     parts = min(ranks, _MOST_PARTS)
     attention = Attention(torch.device("cpu"), "fp32", compiled=False, sparse=spec.traits.sparse_attention)
     # Some kinds of RoPE change with the highest position that they are given, so one token goes to the very end.
@@ -58,7 +61,7 @@ def obstacle_to_splitting(spec: ModelSpec, seq_len: int, ranks: int, vocabulary:
     except Exception as error:  # a model that cannot be given positions may fail in any way
         return f"it fails when it is given a part of a sequence, with its position_ids: {first_line(error)}"
     attending = {module for module, *_ in calls}
-    for path, module in model.named_modules():
+    for path, module in model.module.named_modules():
         if module in attending and path in spec.traits.sometimes_skipped:
             return f"it does not always run {path}, in which the ranks would wait for each other"
     return None
@@ -66,13 +69,13 @@ def obstacle_to_splitting(spec: ModelSpec, seq_len: int, ranks: int, vocabulary:
 
 @torch.no_grad()
 def _attention_calls_if_parts_agree(
-    model: Model, attention: Attention, parts: int, tokens_BT: Tensor, positions_BT: Tensor | None
+    model: ModelAdapter, attention: Attention, parts: int, tokens_BT: Tensor, positions_BT: Tensor | None
 ) -> list[AttentionCall] | None:
     """The whole sequence's calls of attention, or None if some part gives another result than it."""
 
     def run(part: SequencePart, positions_BP: Tensor | None) -> Tensor:
         with attention.kernels(), attention.masks(None, part=part):
-            return observed(model, tokens_BT[:, part.columns], positions_BP)
+            return observe(model, tokens_BT[:, part.columns], positions_BP)
 
     tokens = tokens_BT.size(1)
     whole = _RecordingPart(tokens)

@@ -57,7 +57,7 @@ def model_changes(saved: TrainerState, model: ModelSpec, start: Start) -> list[s
     """How the model differs from the saved one. A new branch may change its context. Learnt positions can only grow."""
     identity = model.identity()
     has_learnt_positions = list(model.roles.values()).count("embedding") > 1
-    if start.is_new_branch and has_learnt_positions and not model.own:
+    if start.is_new_branch and has_learnt_positions and model.is_stock:
         name = model.config.attribute_map.get(CONTEXT_FIELDS[0], CONTEXT_FIELDS[0])
         if identity.get(name, 0) > saved.model.get(name, math.inf):
             del identity[name]

@@ -34,7 +34,7 @@ def check_ranks_run_alike(model: ModelSpec, engine: str, ranks: int) -> None:
             f"model.{skipping[0]} has each rank skip different blocks, which they must all run to stay in step. Set "
             "it to 0, or train in one process."
         )
-    blocks = model.anatomy.blocks if model.anatomy else ()
+    blocks = model.structure.blocks
     for path in sorted(model.traits.sometimes_skipped):
         if path in blocks:
             raise UserError(

@@ -14,10 +14,9 @@ from tinyds.models.config import ModelConfig, fields_of, model_config, recorded_
 from tinyds.models.effects import ineffective
 from tinyds.models.fields import field_names
 from tinyds.models.files import check_class, needs_trust
-from tinyds.models.own.build import config_class_of
+from tinyds.models.own.build import OwnBuilder, config_class_of
 from tinyds.models.own.code import ModelCode, is_importable, load_code
 from tinyds.models.own.saved import code_of, registered_code
-from tinyds.models.own.spec import own_model, own_spec
 from tinyds.models.pretrained import (
     StoredWeights,
     about_unused,
@@ -29,6 +28,7 @@ from tinyds.models.pretrained import (
 )
 from tinyds.models.skeleton import skeleton
 from tinyds.models.spec import ModelSpec
+from tinyds.models.stock import StockBuilder
 from tinyds.runs.locate import locate_model
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import TrainerState
@@ -117,26 +117,26 @@ def _stock(
     ):
         built = recorded_config(saved.model)
         guard.warn(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
-    model = ModelSpec.of(settings, built)
+    model = ModelSpec.of(settings, StockBuilder(settings, built), built.vocab_size, data.manifest.block_size)
     if not saved and (described_by := settings.pretrained or settings.config):
         check_class(described_by, model.class_name, guard)
     if not saved and settings.pretrained:
         _check_unused_weights(model, settings.pretrained, data.manifest, guard)
-    _refuse_ineffective(config, model, data.manifest, recorded, saved, guard)
+    _refuse_ineffective(config, model, built, data.manifest, recorded, saved, guard)
     return model
 
 
 def _check_unused_weights(model: ModelSpec, source: str, data: Manifest, guard: Guard) -> None:
     """Refuse to leave out weights of `source`, other than those that the user's own settings take away."""
-    asked_for = model.skeleton()
-    if unused := unused_weights(asked_for, source):
+    asked_for = model.build()
+    if unused := unused_weights(asked_for.module, source):
         described = model_config(ModelSettings(pretrained=source), data)
         if has_distinct_head(described, StoredWeights(source)):
             described.tie_word_embeddings = False
         never_used = set(unused_weights(skeleton(described, {}), source))
         refuse_unused(asked_for, source, [name for name in unused if name in never_used], guard)
         if dropped := [name for name in unused if name not in never_used]:
-            guard.warn(f"{about_unused(asked_for, source, dropped)}.")
+            guard.warn(f"{about_unused(asked_for.module, source, dropped)}.")
 
 
 def _own_code(settings: ModelSettings, is_recorded: bool) -> ModelCode | None:
@@ -158,14 +158,14 @@ def _own(
     guard: Guard,
 ) -> ModelSpec:
     settings = _settings_for(config_class_of(code.factory), settings, config)
-    own = own_model(settings, code, data.manifest, config.settings.training.seed)
+    builder = OwnBuilder.of(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
-    model = own_spec(settings, own, data.manifest.vocab_size, seq_len)
-    if own.config:
-        _refuse_ineffective(config, model, data.manifest, None, saved, guard)
+    model = ModelSpec.of(settings, builder, data.manifest.vocab_size, seq_len)
+    if builder.config:
+        _refuse_ineffective(config, model, builder.config, data.manifest, None, saved, guard)
     if settings.pretrained and not saved:
-        built = model.skeleton()
-        missing, unused = load_into(built, settings.pretrained, may_lack=bool(settings.module))
+        built = model.build()
+        missing, unused = load_into(built.module, settings.pretrained, may_lack=bool(settings.module))
         refuse_unused(built, settings.pretrained, unused, guard)
         if missing:
             guard.warn(f"{settings.pretrained} lacks {listed(missing)}, which start as the constructor leaves them.")
@@ -177,7 +177,7 @@ def _own(
         )
     if settings.head_module and not model.traits.head:
         guard.warn(f"the logits are not provably {settings.head_module}'s output, so the loss is not fused.")
-    if model.anatomy and not model.anatomy.blocks:
+    if not model.structure.blocks:
         problem, way_out = f"no blocks were found in {model.name}", "Name them with model.blocks_module"
         if config.settings.training.optim == "muon":
             guard.refuse(
@@ -194,7 +194,7 @@ def _own(
 
 
 def changed_source_files(model: ModelSpec, saved: TrainerState) -> list[str]:
-    digests = model.own.code.digests() if model.own else {}
+    digests = model.source_digests()
     return sorted(name for name, digest in digests.items() if saved.source and saved.source.get(name) != digest)
 
 
@@ -203,8 +203,8 @@ def _refuse_dependence_on_ranks(model: ModelSpec, guard: Guard) -> None:
     if not model.traits.auxiliary_loss_is_per_sequence:
         problem = f"the auxiliary loss of {model.name} is not a mean over the sequences, {consequence}"
         guard.refuse("rank-dependent", problem, "Compute it for each sequence, and return the mean")
-    if model.updated_buffers:
-        problem = f"{model.name} updates {listed(model.updated_buffers)} in its forward pass, {consequence}"
+    if model.traits.updated_buffers:
+        problem = f"{model.name} updates {listed(model.traits.updated_buffers)} in its forward pass, {consequence}"
         guard.refuse("rank-dependent", problem, "Make that a parameter, or keep it fixed")
 
 
@@ -258,6 +258,7 @@ def _is_stated(config: Config, name: str) -> bool:
 def _refuse_ineffective(
     config: Config,
     model: ModelSpec,
+    given_to_the_model: ModelConfig,
     data: Manifest,
     recorded: dict[str, Any] | None,
     saved: TrainerState | None,
@@ -269,12 +270,12 @@ def _refuse_ineffective(
     stated = {name: value for name, value in extra.items() if _is_stated(config, name)}
     unstated = {name: value for name, value in extra.items() if name not in stated}
 
-    own_kind = type(model.config) if model.own else None
+    own_kind = None if model.is_stock else type(model.config)
 
     def build(fields: dict[str, Any]) -> ModelConfig:
         return model_config(ModelSettings(**declared, **unstated, **fields), data, recorded, own_kind)
 
-    problems = ineffective(stated, model.own.config if model.own else model.config, model.fields_read, build)
+    problems = ineffective(stated, given_to_the_model, model.fields_read, build)
     has_changed = saved and saved.settings["model.init_overrides"] != settings.init_overrides
     if settings.init_overrides and _is_stated(config, "init_overrides") and (settings.pretrained or has_changed):
         problems.append("model.init_overrides has no effect, because the run starts from saved weights")

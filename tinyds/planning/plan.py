@@ -264,7 +264,7 @@ class Plan:
 
 def usable_context(model: ModelSpec, seq_len: int) -> int | None:
     """The longest sequence for samples and tasks. A module with no limit of its own is tried only up to `seq_len`."""
-    return context_of(model.config) or (seq_len if model.own else None)
+    return context_of(model.config) or (None if model.is_stock else seq_len)
 
 
 def layout_engine(engine: str, zero: ZeroConfig | None) -> str:

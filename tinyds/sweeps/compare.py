@@ -58,12 +58,13 @@ def _model_figures(run: RunFolder) -> tuple[int | None, int | None]:
         return None, None
     with quiet_libraries():
         from tinyds.models.config import recorded_config
-        from tinyds.models.skeleton import ModelSize, skeleton
+        from tinyds.models.parameters import ModelSize
+        from tinyds.models.skeleton import adapt_stock, skeleton
 
         tied: dict[Any, int] = state.model.get("tied_layers") or {}
         try:
             model = skeleton(recorded_config(state.model), {int(block): source for block, source in tied.items()})
         except UserError:  # this release of transformers lacks the architecture
             return None, None
-    size = ModelSize.of(model)
+    size = ModelSize.of(adapt_stock(model))
     return size.parameters, size.flops_per_token(state.settings["data.seq_len"])

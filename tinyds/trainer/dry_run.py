@@ -15,7 +15,7 @@ from tinyds.data.loader import Batcher
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.sequence_parallel import SequenceGroup
 from tinyds.models.objective import Objective
-from tinyds.models.skeleton import replace_storage
+from tinyds.models.parameters import replace_storage
 from tinyds.planning.plan import DERIVED, Plan
 from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
@@ -88,7 +88,8 @@ def _dry_run(plan: Plan, device: torch.device) -> None:
     # A replicated model has fp32 weights under autocast, and a sharded one has weights in the working precision.
     working_dtype = hardware.DTYPES[execution.precision]
     under_autocast = plan.layout.family == "ddp" and working_dtype != torch.float32
-    model = plan.model.skeleton().train()
+    adapter = plan.model.build()
+    model = adapter.module.train()
     largest = max(parameter.numel() for parameter in model.parameters())
     zeros = torch.zeros(largest, dtype=torch.float32 if under_autocast else working_dtype, device=device)
     replace_storage(model.parameters(), lambda parameter: zeros[: parameter.numel()].view(parameter.shape))
@@ -97,7 +98,7 @@ def _dry_run(plan: Plan, device: torch.device) -> None:
             parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
 
     attention = Attention(device, execution.precision, compiled=False, sparse=plan.model.traits.sparse_attention)
-    objective = Objective(model, plan.model.traits.head, attention, execution.gradient_checkpointing).to(device)
+    objective = Objective(adapter, plan.model.traits.head, attention, execution.gradient_checkpointing).to(device)
     if not under_autocast:
         objective.expect_weights_in(working_dtype)
     if plan.batch.sequence_parallel_size > 1:  # the first rank has the longest part

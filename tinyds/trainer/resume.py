@@ -102,7 +102,7 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
 
 def _own_shapes(plan: Plan) -> dict[str, list[int]]:
     """A stock model's shapes follow from its config, so only those of the user's own are recorded."""
-    return {name: list(shape) for name, shape in plan.model.shapes.items()} if plan.model.own else {}
+    return {} if plan.model.is_stock else {name: list(shape) for name, shape in plan.model.shapes.items()}
 
 
 def _parameter_changes(before: dict[str, list[int]], now: dict[str, list[int]]) -> list[str]:
@@ -150,7 +150,7 @@ def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: Run
 
 
 def _source_differs(model: ModelSpec, final: Path) -> bool:
-    files = model.own.code.files if model.own else {}
+    files = model.source_files
     return any(
         not (final / name).is_file() or (final / name).read_bytes() != content for name, content in files.items()
     )
@@ -160,7 +160,7 @@ def computes_something_else(model: ModelSpec, state: TrainerState) -> bool:
     """By the outputs, since a notebook's class has no file, and a script's file changes for many other reasons."""
     if not state.behaviour:
         return bool(changed_source_files(model, state))
-    return not np.allclose(model.behaviour, state.behaviour, rtol=1e-3, atol=1e-5)
+    return not np.allclose(model.traits.behaviour, state.behaviour, rtol=1e-3, atol=1e-5)
 
 
 def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerState:
@@ -175,8 +175,8 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
         preset_values=dict(plan.start.preset_values),
         position=plan.start.position,
         lineage=list(plan.start.lineage),
-        source=plan.model.own.code.digests() if plan.model.own else {},
-        behaviour=list(plan.model.behaviour),
+        source=plan.model.source_digests(),
+        behaviour=list(plan.model.traits.behaviour),
         shapes=_own_shapes(plan),
     )
 

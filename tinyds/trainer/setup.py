@@ -58,7 +58,8 @@ def disable_compile_if_unsupported(plan: Plan, world: World) -> Plan:
 def build_engine(plan: Plan, world: World) -> Engine:
     """Build the engine. Its weights are allocated but not initialized."""
     execution, layout, traits = plan.execution, plan.layout, plan.model.traits
-    model = plan.model.skeleton().train()
+    model = plan.model.build()
+    model.module.train()
     attention = plan.attention_on(world.device)
     objective = Objective(model, traits.head, attention, execution.gradient_checkpointing, execution.torch_compile)
     if (sharing := plan.batch.sequence_parallel_size) > 1:

@@ -94,12 +94,12 @@ def _cache_lines(plan: Plan) -> list[tuple[str, str]]:
 
 def _model_features(plan: Plan) -> list[str]:
     model = plan.model
-    unfused = "plain loss" if model.own else "stock loss"
+    unfused = "stock loss" if model.is_stock else "plain loss"
     features = [
         f"{model.mlp_type} MLP" if model.mlp_type else None,
         model.activation,
         f"{model.attention} attention" if model.attention else None,
-        *_anatomy_features(model),
+        *_structure_features(model),
         "fused loss" if model.traits.head else unfused,
         "auxiliary loss" if model.traits.has_auxiliary_loss else None,
         f"from {model.settings.pretrained}" if model.settings.pretrained else None,
@@ -107,10 +107,10 @@ def _model_features(plan: Plan) -> list[str]:
     return [feature for feature in features if feature]
 
 
-def _anatomy_features(model: ModelSpec) -> list[str]:
-    if not model.anatomy:
+def _structure_features(model: ModelSpec) -> list[str]:
+    if model.is_stock:
         return []
-    blocks, head = model.anatomy
+    blocks, head = model.structure
     span = f" ({' to '.join(dict.fromkeys([blocks[0], blocks[-1]]))})" if blocks else ""
     return [f"{counted(len(blocks), 'block')}{span}", f"output head `{head}`" if head else "no head found"]
 
@@ -207,7 +207,7 @@ def show_end(plan: Plan, result: TrainResult, reason_to_pause: str, best_step: i
         lines.append(
             ("best", f"step {best_step:,} had a lower validation loss; add --best to eval, generate or export")
         )
-    trust = " --trust-remote-code" if plan.model.own else ""
+    trust = "" if plan.model.is_stock else " --trust-remote-code"
     chats = plan.data.corpus.primary.is_chat and plan.data.tokenizer.chat_template
     lines.append(("try it", f"tinyds generate {run}{trust} {'--chat' if chats else '--prompt TEXT'}"))
     logs = shlex.quote(str(outputs_folder())) if url_of(result.run) else run

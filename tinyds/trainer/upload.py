@@ -36,10 +36,10 @@ class RunUpload:
         before = saved.settings if saved else {}
         if before.get("training.push_to_hub") and before.get("training.hub_model_id") == settings.hub_model_id:
             return cls(settings, name, plan.allow, repository=None)
-        if own := plan.model.own:
+        if not plan.model.is_stock:
             guard = Guard(plan.allow, lambda text: None)  # the upload itself says what is allowed
             refuse_a_stock_type(json.loads(metadata_files(plan.model, plan.data.seq_len, {})["config.json"]), guard)
-            refuse_to_publish(own.code.files, guard)
+            refuse_to_publish(plan.model.source_files, guard)
         try:
             repository = hub.writable_repository(name, settings.hub_private_repo)
         except TinydsError as error:

@@ -20,7 +20,7 @@ from tinyds.engines.zero.internals import (
     gradients_reduced_as_they_appear,
 )
 from tinyds.models.objective import Objective
-from tinyds.models.skeleton import blocks_of, replace_storage
+from tinyds.models.parameters import replace_storage
 from tinyds.optim.statistics import GradientStatistics
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import DTYPES
@@ -61,7 +61,7 @@ class ZeroEngine(Engine):
         # Memory that is never written takes no room, and ZeRO-3 partitions it one parameter at a time.
         replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape, dtype=dtype))
         if zero.stage == 3:
-            for block in blocks_of(objective.model):  # one gather for each block, and no hooks inside a compiled one
+            for block in objective.adapter.blocks:  # one gather for each block, and no hooks inside a compiled one
                 deepspeed.utils.set_z3_leaf_module(block, True)
             deepspeed.zero.Init(module=objective, config_dict_or_path=config, dtype=dtype)
             objective.to(world.device)  # moves the buffers

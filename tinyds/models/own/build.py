@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import math
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,23 +16,55 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
-from tinyds.models.config import ModelConfig
+from tinyds.data.manifest import Manifest
+from tinyds.models.adapter import Model, ModelAdapter
+from tinyds.models.config import ModelConfig, fields_of, model_config
 from tinyds.models.fields import converted
+from tinyds.models.files import config_file_of
 from tinyds.models.own.code import Factory, ModelCode, users_traceback
-from tinyds.models.skeleton import Model
+from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in
+from tinyds.models.own.sources import imports_being_run
+from tinyds.models.own.structure import adapt_own
+from tinyds.models.parameters import saved_buffers
+from tinyds.models.pretrained import load_into
+from tinyds.models.spec import Builder, NamedTensors
 
+# Settings of ours that are also likely names for a constructor's arguments.
+_SHARED_NAMES = ("depth", "activation", "mlp_type", "attn_implementation", "model_type")
 _CONFIG_NAMES = {"config", "cfg", "args"}
 
 
 @dataclass(frozen=True)
-class OwnModel:
+class OwnBuilder(Builder):
     """All that it takes to build the same model again."""
 
+    settings: ModelSettings
     code: ModelCode
     config: ModelConfig | None  # for a subclass of PreTrainedModel
     arguments: Mapping[str, Any]  # for anything else
     seed: int
+    is_stock = False
+
+    @classmethod
+    def of(cls, settings: ModelSettings, code: ModelCode, data: Manifest, seed: int) -> "OwnBuilder":
+        """Turn the settings into the config or the arguments that the code takes."""
+        for name in ("tied_layers", "init_overrides"):
+            if getattr(settings, name):
+                raise UserError(f"model.{name} is for stock models. {code.reference} does that in its own constructor.")
+        if kind := config_class_of(code.factory):
+            return cls(settings, code, model_config(settings, data, kind=kind), {}, seed)
+        stated: dict[str, Any] = {}
+        if described_by := settings.pretrained or settings.config:
+            record = record_in(described_by)
+            if record:
+                stated |= record.arguments
+            elif settings.config:
+                stated |= config_file_of(settings.config)
+        stated |= {name: getattr(settings, name) for name in _SHARED_NAMES if getattr(settings, name) is not None}
+        stated |= settings.model_extra or {}
+        return cls(settings, code, None, arguments_for(code, stated, data.vocab_size), seed)
 
     def build(self) -> Model:
         with _seeded(self.seed), users_traceback(f"building {self.code.reference}"):
@@ -56,6 +89,53 @@ class OwnModel:
             return factory(copy.deepcopy(self.config))
         settings_class = _dataclass_taken_by(factory)
         return factory(settings_class(**arguments)) if settings_class else factory(**arguments)
+
+    @contextlib.contextmanager
+    def probing(self, vocabulary: int, seq_len: int) -> Iterator[ModelAdapter]:
+        with imports_being_run():
+            module = self.build()
+            _disturb(module)
+            with torch.random.fork_rng(devices=[]), users_traceback(f"the forward pass of {self.code.reference}"):
+                yield adapt_own(module, self.settings, self.arguments, vocabulary, seq_len)
+
+    def initial_weights(self, model: ModelAdapter, seed: int) -> NamedTensors:
+        module = model.module
+        if self.settings.pretrained:
+            load_into(module, self.settings.pretrained, may_lack=bool(self.settings.module))
+        state = module.state_dict()
+        names = [*dict(module.named_parameters()), *saved_buffers(module)]
+        return ((name, state[name]) for name in names)
+
+    def identity(self, class_name: str) -> dict[str, Any]:
+        fields = fields_of(self.config) if self.config else {"model_type": None}
+        return fields | {"module": class_name, "arguments": self.arguments}
+
+    def source_files(self) -> Mapping[str, bytes]:
+        return self.code.loaded_files()
+
+    def recorded_fields(self, source_files: Mapping[str, bytes], seq_len: int) -> dict[str, Any]:
+        record = ModuleRecord(
+            reference=self.code.reference,
+            files=sorted(source_files),
+            arguments=dict(self.arguments),
+            seed=self.seed,
+            blocks_module=self.settings.blocks_module,
+            head_module=self.settings.head_module,
+            seq_len=seq_len,
+        )
+        return {RECORD_KEY: record.model_dump(mode="json")} | self._auto_map(source_files)
+
+    def _auto_map(self, source_files: Mapping[str, bytes]) -> dict[str, Any]:
+        """The entry with which `from_pretrained(trust_remote_code=True)` finds a subclass, if it is in a file."""
+        file, _, name = self.code.reference.rpartition(":")
+        if self.config is None or file not in source_files:
+            return {}
+        classes = {"AutoModelForCausalLM": f"{file.removesuffix('.py')}.{name}"}
+        config_class = type(self.config)
+        config_module = config_class.__module__.rpartition(".")[2]
+        if f"{config_module}.py" in source_files:
+            classes["AutoConfig"] = f"{config_module}.{config_class.__name__}"
+        return {"auto_map": classes}
 
 
 def config_class_of(factory: Any) -> Any:
@@ -122,6 +202,15 @@ def _seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+@torch.no_grad()
+def _disturb(model: Model) -> None:
+    """Move every weight off its initial value. A zero or a one there can hide what the trained model will do."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        scale = 0.5 / math.sqrt(parameter.size(-1)) if parameter.ndim >= 2 and parameter.numel() else 0.1
+        parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=scale)
 
 
 def _make_frozen_parameters_buffers(model: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """Imports the class or function that makes a user's model."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import importlib
@@ -36,13 +35,10 @@ class ModelCode:
     first_file: Path | None = None
     root: Path = Path()  # that `files` are relative to
 
-    def without_unused_files(self) -> "ModelCode":
-        """Drop the files that neither importing the model nor trying it has loaded. They may hold anything."""
+    def loaded_files(self) -> dict[str, bytes]:
+        """Those of `files` that importing or running the model has loaded so far. The others may hold anything."""
         needed = source_files(self.first_file, self.root, only_loaded=True) if self.first_file else {}
-        return dataclasses.replace(self, files={name: each for name, each in self.files.items() if name in needed})
-
-    def digests(self) -> dict[str, str]:
-        return {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        return {name: content for name, content in self.files.items() if name in needed}
 
 
 def load_code(reference: str, folder: Path | None = None) -> ModelCode:

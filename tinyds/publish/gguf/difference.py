@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import GenerationConfig
 
-from tinyds.models.skeleton import Model
+from tinyds.models.adapter import Model
 
 _SEQUENCES = 16
 _LENGTH = 128

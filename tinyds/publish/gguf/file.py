@@ -14,9 +14,9 @@ from gguf import GGMLQuantizationType as TensorType
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
+from tinyds.models.adapter import Model
 from tinyds.models.config import ModelConfig, pretrained_config
 from tinyds.models.pretrained import load_pretrained
-from tinyds.models.skeleton import Model
 from tinyds.publish.gguf.architecture import UNSCALED_ROPES, architecture_of, as_llama_cpp_runs, head_size_of
 from tinyds.publish.gguf.difference import measure_difference
 from tinyds.publish.gguf.support import OWN_CODE, GgufSupport

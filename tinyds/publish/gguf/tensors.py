@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from tinyds.models.adapter import Model
 from tinyds.models.config import ModelConfig
-from tinyds.models.skeleton import Model
 from tinyds.publish.gguf.architecture import SILU_SLOPES, architecture_of, head_size_of
 
 Weights = dict[str, Tensor]

@@ -1,0 +1,149 @@
+"""Finds the sizes, the blocks and the output head of a user's model, by running it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tinyds.config.schema import ModelSettings
+from tinyds.core.errors import UserError, did_you_mean
+from tinyds.models.adapter import Model, ModelAdapter, Structure, run_module
+from tinyds.models.config import context_of
+from tinyds.models.probe import TOKENS, modules_called, random_tokens
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def adapt_own(
+    module: Model, settings: ModelSettings, arguments: Mapping[str, Any], vocabulary: int, seq_len: int
+) -> ModelAdapter:
+    """Run a module on the first `vocabulary` ids. `seq_len` is the length that is wanted of it."""
+    context = context_of(module.config) if isinstance(module, PreTrainedModel) else None
+    if context is None:
+        longest = _longest_sequence(module, seq_len, arguments)
+        context = longest if longest < seq_len else None
+    tokens_BT = random_tokens(vocabulary, min(TOKENS, context or seq_len))
+    scored_ids = _check_shape(module, tokens_BT, vocabulary)
+    structure = _find_structure(module, tokens_BT, settings.blocks_module, settings.head_module)
+    return ModelAdapter(module, _config_of(module, structure, scored_ids, context), structure, is_stock=False)
+
+
+def _longest_sequence(model: Model, wanted: int, arguments: Mapping[str, Any]) -> int:
+    """`wanted`, or if the model fails on that many tokens, the longest of its own sizes that it takes."""
+    tensors = (*model.parameters(), *model.buffers())
+    numbers = [*arguments.values(), *(size for tensor in tensors for size in tensor.shape)]
+    numbers += [value for module in model.modules() for value in vars(module).values()]
+    shorter = sorted({number for number in numbers if type(number) is int and 1 < number < wanted}, reverse=True)
+    errors = []
+    for length in (wanted, *shorter):
+        try:
+            with torch.no_grad():
+                run_module(model.eval(), torch.zeros(1, length, dtype=torch.long))
+        except UserError:
+            raise
+        except Exception as error:  # a failed assertion, a bad index or a mismatch of shapes
+            errors.append(error)
+        else:
+            return length
+    raise errors[0]
+
+
+@torch.no_grad()
+def _check_shape(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> int:
+    """Refuse logits that are not a score for every id at every position. Returns how many ids they score."""
+    for training in (True, False):
+        logits = run_module(model.train(training), tokens_BT).logits
+        if logits.ndim != 3 or logits.shape[:2] != tokens_BT.shape or not logits.is_floating_point():
+            only_last = (
+                " Return every position's, not only the last." if logits.shape[:2] == (len(tokens_BT), 1) else ""
+            )
+            raise UserError(
+                f"given ids of shape {list(tokens_BT.shape)}, {type(model).__name__} returned {logits.dtype} of shape "
+                f"{list(logits.shape)}. It must return logits of shape {[*tokens_BT.shape, vocabulary]}: sequences, "
+                f"tokens and vocabulary.{only_last}"
+            )
+        if logits.size(2) < vocabulary:
+            raise UserError(
+                f"{type(model).__name__} returned the shape {list(logits.shape)}, which scores {logits.size(2):,} ids, "
+                f"but the data's vocabulary has {vocabulary:,}. Have it take a vocab_size argument, which tinyds gives."
+            )
+    return logits.size(2)
+
+
+def _config_of(model: Model, structure: Structure, scored_ids: int, context: int | None) -> Any:
+    """The model's config. A plain module is given one, with what tinyds needs to know of its size."""
+    config = model.config if isinstance(model, PreTrainedModel) else PreTrainedConfig()
+    embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    head = model.get_submodule(structure.head) if structure.head else None
+    width = getattr(head, "in_features", None) or (embeddings[0].embedding_dim if embeddings else 1)
+    known = {"hidden_size": width, "num_hidden_layers": max(1, len(structure.blocks))}
+    if not isinstance(model, PreTrainedModel):
+        known["num_attention_heads"] = 1  # for the estimate of attention's FLOPs, which depends only on the width
+    if context and context_of(config) is None:
+        known["max_position_embeddings"] = context
+    for name, value in known.items():
+        if not hasattr(config, name):
+            setattr(config, name, value)
+    config.vocab_size = scored_ids
+    return config
+
+
+def _find_structure(
+    model: Model, tokens_BT: torch.Tensor, blocks_module: str | None, head_module: str | None
+) -> Structure:
+    """`blocks_module` and `head_module` are the settings, which name these parts where inspection would go wrong."""
+    with modules_called(model) as calls, torch.no_grad():
+        run_module(model.eval(), tokens_BT)  # in which no layer is dropped at random
+        vocabulary = run_module(model.train(), tokens_BT).logits.size(-1)
+    modules = dict(model.named_modules())
+    for setting, path in (("blocks_module", blocks_module), ("head_module", head_module)):
+        if path and path not in modules:
+            raise UserError(f"model.{setting} names {path}, which the model lacks.{did_you_mean(path, modules)}")
+    if head_module and head_module not in calls:
+        raise UserError(f"model.head_module names {head_module}, which the model's forward pass never calls.")
+
+    heads = [path for path in calls if getattr(modules[path], "out_features", None) == vocabulary]
+    head = head_module or next(reversed(heads), None)
+    members = functools.partial(_members, modules, set(calls), head)
+    if blocks_module:
+        if not members(blocks_module):
+            raise UserError(f"model.blocks_module names {blocks_module}, but the model calls no module inside that.")
+        return Structure(members(blocks_module), head)
+
+    def size(paths: tuple[str, ...]) -> int:
+        return sum(_size(modules[path]) for path in paths)
+
+    stacks = [path for path, module in modules.items() if isinstance(module, _CONTAINERS) and "expert" not in path]
+    largest = max(map(members, stacks), key=size, default=())
+    # A model with one layer, or with an attribute for each, has no stack that holds most of it.
+    return Structure(largest if 2 * size(largest) > size(members("")) else members(""), head)
+
+
+def _members(modules: dict[str, nn.Module], called: set[str], head: str | None, parent: str) -> tuple[str, ...]:
+    """The outermost modules inside `parent` that are called and hold a matrix, apart from embeddings and the head."""
+    found: list[str] = []
+    for name, module in modules[parent].named_children():
+        path = f"{parent}.{name}".lstrip(".")
+        if (
+            path not in modules or "expert" in name
+        ):  # a second name for a module, or modules that not every token visits
+            continue
+        holds_an_end = f"{head}.".startswith(f"{path}.") or _is_mostly_embedding(module)
+        if path not in called or holds_an_end:
+            found += _members(modules, called, head, path)
+        elif any(parameter.ndim >= 2 for parameter in module.parameters()):
+            found.append(path)
+    return tuple(found)
+
+
+def _is_mostly_embedding(module: nn.Module) -> bool:
+    """A block may have a small one, for relative positions."""
+    embeddings = [each for each in module.modules() if isinstance(each, nn.Embedding)]
+    return 2 * sum(map(_size, embeddings)) > _size(module)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
