@@ -12,13 +12,14 @@ from transformers import AutoModelForCausalLM
 
 from tinyds import UserError
 from tinyds.config.schema import ModelSettings
-from tinyds.data.loader import IGNORED, Batcher
+from tinyds.data.loader import IGNORED, Batcher, MicroBatch
 from tinyds.data.manifest import Manifest
+from tinyds.engines.runner import Runner
 from tinyds.kernels import attention_cpu, loss_cpu, loss_cuda
-from tinyds.kernels import loss as fused
 from tinyds.kernels.attention import Attention
+from tinyds.kernels.loss import FusedHead, summed_loss, token_losses
 from tinyds.models.config import model_config
-from tinyds.models.objective import Objective
+from tinyds.models.language_model import LanguageModel
 from tinyds.models.skeleton import adapt_stock
 from tinyds.models.spec import ModelSpec
 from tinyds.models.stock import StockBuilder
@@ -55,10 +56,17 @@ def spec_of(data=DATA, **fields):
     )
 
 
-def objective_of(spec, model, precision="fp32"):
-    return Objective(
-        adapt_stock(model), spec.traits.head, Attention(CPU, precision, False, spec.traits.sparse_attention)
-    )
+def run(function, spec, model, batch, precision="fp32"):
+    attention = Attention(CPU, precision, False, spec.traits.sparse_attention)
+    return Runner(LanguageModel(adapt_stock(model), spec.traits.head, attention))(function, batch)
+
+
+def summed(model, batch):
+    return model(batch).cross_entropy()
+
+
+def batch_of(windows):
+    return MicroBatch(windows[:, :-1], windows[:, 1:], None)
 
 
 def built(kind):
@@ -77,12 +85,14 @@ def test_the_loss_and_its_gradients_are_the_stock_models(kind):
     assert (spec.traits.head is not None) == (kind in FUSED)
     windows = torch.randint(101, (3, 13))
     stock = reference.stock_loss(model, windows)
-    ours = objective_of(spec, model)(windows[:, :-1], windows[:, 1:]) / 36
+    ours = run(summed, spec, model, batch_of(windows)) / 36
     assert ours.item() == approx(stock.item(), abs=1e-5)
-    each = objective_of(spec, model)(windows[:, :-1], windows[:, 1:], per_token=True)
+    each = run(lambda model, batch: -model(batch).logprobs(), spec, model, batch_of(windows))
     torch.testing.assert_close(each.flatten(), reference.stock_loss(model, windows, "none"), atol=1e-5, rtol=1e-5)
     parameters = list(model.parameters())
-    torch.testing.assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(stock, parameters))
+    expected = torch.autograd.grad(stock, parameters)
+    for loss in (ours, each.mean()):
+        torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected)
 
 
 @pytest.mark.parametrize("kind", FUSED | STOCK)
@@ -112,10 +122,10 @@ def test_the_fused_loss_equals_cross_entropy_at_any_shape(seed, monkeypatch):
     targets = torch.randint(vocabulary, (rows,)).index_fill(0, torch.tensor([1]), IGNORED)
     logits = hidden.double() @ weight.double().T
     expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
-    actual = fused.fused_loss(hidden, weight, targets, cap)
+    actual = summed_loss(hidden, FusedHead.of(weight, soft_cap=cap), targets)
     assert actual.item() == approx(expected.item(), rel=1e-5)
     with torch.no_grad():
-        assert fused.fused_loss(hidden, weight, targets, cap).item() == approx(actual.item())
+        assert summed_loss(hidden, FusedHead.of(weight, soft_cap=cap), targets).item() == approx(actual.item())
     gradients = (torch.autograd.grad(0.3 * loss, (hidden, weight)) for loss in (actual, expected))
     torch.testing.assert_close(*gradients, atol=2e-5 * spread, rtol=1e-3)
 
@@ -129,7 +139,7 @@ def test_logits_that_are_all_far_from_zero_stay_on_the_cpus_kernel(offset, monke
     targets = torch.randint(2000, (9,))
     expected = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
     torch.testing.assert_close(
-        fused.fused_loss(hidden, weight, targets, per_token=True).double(), expected, atol=1e-4, rtol=0
+        token_losses(hidden, FusedHead.of(weight), targets).double(), expected, atol=1e-4, rtol=0
     )
 
 
@@ -140,7 +150,7 @@ def test_in_bf16_a_confident_prediction_keeps_its_loss_and_gradient(cap):
     logits = hidden @ weight.T
     expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
     with torch.autocast("cpu", torch.bfloat16):
-        actual = fused.fused_loss(hidden, weight, targets, cap)
+        actual = summed_loss(hidden, FusedHead.of(weight, soft_cap=cap), targets)
     assert actual.item() == approx(expected.item(), rel=0.1)
     torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in (actual, expected)), rtol=0.1, atol=0)
 
@@ -148,7 +158,7 @@ def test_in_bf16_a_confident_prediction_keeps_its_loss_and_gradient(cap):
 def test_in_fp16_the_heads_gradient_may_pass_fp16s_range_before_it_is_scaled():
     hidden, weight = torch.full((512, 1), 400.0), torch.zeros(2, 1, requires_grad=True)
     with torch.autocast("cpu", torch.float16):
-        fused.fused_loss(hidden, weight, torch.zeros(512, dtype=torch.long)).backward()
+        summed_loss(hidden, FusedHead.of(weight), torch.zeros(512, dtype=torch.long)).backward()
     assert weight.grad.flatten().tolist() == [-512 * 400 / 2, 512 * 400 / 2]
 
 
@@ -164,7 +174,7 @@ def test_the_usual_architectures_give_sdpa_no_dense_mask(kind, monkeypatch):
     spec, model = built(kind)
     monkeypatch.setattr(F, "scaled_dot_product_attention", recording)
     stream = torch.arange(41) % 8 + 93  # every eighth token is the EOS
-    objective_of(spec, model)(*Batcher(1, 40, 100, CPU).collate([stream.numpy()]))
+    run(summed, spec, model, Batcher(1, 40, 100, CPU).collate([stream.numpy()]))
     assert max(scores) <= 8 * 8
 
 
@@ -175,7 +185,7 @@ def test_any_architecture_keeps_its_loss_under_the_tuned_attention(kind, monkeyp
     spec, model = built(kind)
     windows = torch.randint(101, (3, 13))
     with torch.autocast("cpu", torch.bfloat16):
-        ours = objective_of(spec, model, "bf16")(windows[:, :-1], windows[:, 1:]) / 36
+        ours = run(summed, spec, model, batch_of(windows), "bf16") / 36
     assert ours.item() == approx(reference.stock_loss(model, windows).item(), rel=1e-2)
 
 
@@ -195,7 +205,7 @@ def test_masked_documents_equal_the_documents_run_one_by_one_or_are_refused(kind
     batch = Batcher(1, len(stream) - 1, 100, torch.device("cpu")).collate([stream.numpy()])
     with torch.no_grad():
         logits = torch.cat([model(input_ids=document[None]).logits[0] for document in documents])
-        packed = objective_of(spec, model)(*batch).item()
+        packed = run(summed, spec, model, batch).item()
     agrees = packed == approx(F.cross_entropy(logits, stream[1:], reduction="sum").item(), abs=1e-4)
     assert spec.traits.separates_documents == agrees
     assert agrees or kind not in ("llama", "gpt2", "qwen3", "nanochat")

@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import tinyds
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
-from tinyds.engines.inference import Inference
+from tinyds.engines.runner import Inference, Runner
+from tinyds.evaluation import answers
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
-from tinyds.models import answers
-from tinyds.models.objective import Objective
+from tinyds.models.language_model import LanguageModel
 from tinyds.models.probe import Head, Traits
 from tinyds.models.skeleton import adapt_stock
 from tinyds.runtime.distributed import World
@@ -54,13 +54,13 @@ def without_counts(results):
 @pytest.fixture
 def batches(monkeypatch):
     """Those that are scored."""
-    seen, original = [], Inference.token_losses
+    seen, original = [], Inference.run
 
-    def token_losses(self, batch, **options):
+    def run(self, function, batch):
         seen.append(batch)
-        return original(self, batch, **options)
+        return original(self, function, batch)
 
-    monkeypatch.setattr(Inference, "token_losses", token_losses)
+    monkeypatch.setattr(Inference, "run", run)
     return seen
 
 
@@ -108,10 +108,12 @@ def test_a_model_that_carries_one_answer_into_the_next_gets_a_row_for_each(token
         return hidden + torch.nn.functional.pad(hidden[:, :-1], (0, 0, 1, 0))
 
     model, path = random_model("llama"), write_tasks(tmp_path)[0]
-    objective = Objective(
+    language_model = LanguageModel(
         adapt_stock(model), Head(None), Attention(torch.device("cpu"), "fp32", compiled=False, sparse=True)
     )
-    scorer = TaskScorer(Inference(objective, World()), Traits(Head(None), True, True, 0), "fp32", None, 100)
+    scorer = TaskScorer(
+        Inference(Runner(language_model), World()), Traits(Head(None), True, True, 0), "fp32", None, 100
+    )
     assert scorer.reads_trees()
     model.model.embed_tokens.register_forward_hook(add_the_last_token)
     results = scorer.results([encode_task(*read_tasks([str(path)]), tokenizer, None, 301)])

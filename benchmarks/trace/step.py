@@ -24,9 +24,10 @@ from tinyds.data.loader import Batcher, MicroBatch, StepBatch
 from tinyds.engines import native
 from tinyds.engines.base import Engine
 from tinyds.engines.readout import Reading, Readout
+from tinyds.engines.runner import Runner
 from tinyds.kernels import attention_cuda
 from tinyds.kernels.visibility import Visibility
-from tinyds.models import objective
+from tinyds.models import output
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.optimizer import Optimizer
@@ -89,9 +90,9 @@ def trace(plan: Plan) -> Trace:
 class _DryReadout(Readout):
     """Says that the gradient is finite and must be clipped, which is the longest way through a step."""
 
-    def read(self, loss: Tensor, squared_norm: Tensor, tally: Any, world: World) -> Reading:
+    def read(self, loss: Tensor, squared_norm: Tensor, metrics: Any, world: World) -> Reading:
         world.sum(torch.stack([loss.double(), squared_norm.double()]))
-        return Reading(loss=1.0, grad_norm=1e6, statistics={}, stop_flag=0)
+        return Reading(loss=1.0, grad_norm=1e6, metrics={}, stop_flag=0)
 
 
 def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
@@ -103,7 +104,7 @@ def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
         return stock_block_mask_of(visibility)
 
     replacements = [
-        (objective, "fused_loss", recorder.as_part("loss", objective.fused_loss)),
+        (output, "summed_loss", recorder.as_part("loss", output.summed_loss)),
         (Optimizer, "update", recorder.as_part("optimizer", Optimizer.update)),
         (attention_cuda, "block_mask_of", block_mask_of),
         (attention_cuda, "flex_failure", lambda *_: None),
@@ -111,7 +112,7 @@ def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
         # A real tensor cannot become a fake one in place, so the engine is given a model that is on the card already.
         (ModelSpec, "build", lambda _: model),
         (native, "replace_storage", lambda *_: None),
-        (objective.Objective, "to", lambda module, *_: module),
+        (Runner, "to", lambda module, *_: module),
         # A mesh keeps its ranks in a tensor.
         (native, "init_device_mesh", _with_real_tensors(native.init_device_mesh)),
         (DeviceMesh, "__getitem__", _with_real_tensors(DeviceMesh.__getitem__)),

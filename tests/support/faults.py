@@ -29,7 +29,7 @@ def _in_training(*_):
 POINTS = {
     "after a step": ("tinyds.engines.base:Engine.train_step", _always),
     "after loading a batch": ("tinyds.data.loader:Loader.batch", _always),
-    "after the loss": ("tinyds.models.objective:fused_loss", _in_training),
+    "after the loss": ("tinyds.models.output:summed_loss", _in_training),
     "after logging metrics": ("tinyds.runs.metrics:MetricsFile.append", _always),
     "while copying the state": ("tinyds.runtime.sharding:Sharding.collect", _always),
     "after writing the weights": (f"{_WRITER}:save_file", lambda _, path: path.name.startswith("model")),

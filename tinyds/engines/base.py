@@ -11,9 +11,8 @@ from tinyds.core.errors import TinydsError
 from tinyds.core.heartbeat import heartbeat
 from tinyds.data.loader import StepBatch
 from tinyds.data.order import keyed_number
-from tinyds.engines.inference import Inference
 from tinyds.engines.readout import Reading, Readout
-from tinyds.models.objective import Objective
+from tinyds.engines.runner import Inference, ModelFunction, Runner
 from tinyds.optim.groups import Hyperparameters
 from tinyds.optim.optimizer import Optimizer
 from tinyds.optim.scaler import LossScale, LossScaling
@@ -30,6 +29,7 @@ StateTensor = tuple[str, str | None, torch.Tensor]  # a parameter's name, its mo
 class StepRules:
     """What every engine needs in order to turn a batch into an update."""
 
+    loss: ModelFunction  # summed over the scored tokens of a micro-batch
     roles: Mapping[str, str]  # each parameter's, which decides its group in the optimizer
     buffers: tuple[str, ...]  # those that are saved
     hyperparameters: Hyperparameters
@@ -45,13 +45,15 @@ class StepResult:
     loss_scale_can_fall: bool  # if so, a skipped step is fp16's ordinary search for a scale, and not a divergence
 
 
-class Engine(Inference, ABC):
+class Engine(ABC):
     """A subclass shards the model, says which pieces this rank holds, and computes gradients."""
 
-    _objective: Objective
-
-    def __init__(self, module: torch.nn.Module, rules: StepRules, world: World) -> None:
-        super().__init__(module, world)
+    def __init__(self, runner: Runner, module: torch.nn.Module, rules: StepRules, world: World) -> None:
+        """`module` is the runner, or the library's wrapper around it."""
+        self._runner = runner
+        self.module = module
+        self.world = world
+        self.inference = Inference(module, world)
         self.rules = rules
         self.sharding = Sharding(self._pieces(), world)
         self.optimizer = Optimizer(self.sharding, rules.roles, rules.hyperparameters, rules.precision)
@@ -66,10 +68,10 @@ class Engine(Inference, ABC):
     def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
         """Accumulate, reduce, unscale and clip the gradients, and update the weights if they are finite."""
 
-    def _publish_weights(self) -> None:
+    def _publish_weights(self) -> None:  # noqa: B027 (only ZeRO has one)
         """Bring any working copy of the weights up to date, after the pieces were written to."""
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027 (most have nothing to undo)
         """Undo whatever would outlive the run."""
 
     def train_step(self, step: int, batch: StepBatch, learning_rate: float, readout: Readout) -> StepResult:
@@ -115,7 +117,7 @@ class Engine(Inference, ABC):
             for (name, moment), whole in zip(owned, wholes, strict=True):
                 yield name, moment, whole.cpu()
         for name in self.rules.buffers if self.world.leads else ():  # every rank has them whole
-            buffer = self._objective.model.get_buffer(name)
+            buffer = self._runner.model.get_buffer(name)
             yield name, None, buffer.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     def _rounds_of_state(self) -> list[dict[tuple[str, str | None], Collected]]:
@@ -136,7 +138,7 @@ class Engine(Inference, ABC):
             if name in self.sharding.pieces:
                 self._state_of(name)[moment].copy_(self.sharding.pieces[name].of(whole))
             else:  # a buffer, whose size may have changed in training
-                buffer = self._objective.model.get_buffer(name)
+                buffer = self._runner.model.get_buffer(name)
                 buffer.data = whole.to(buffer, copy=True)
         self._publish_weights()
 

@@ -15,7 +15,9 @@ from tinyds.data.loader import StepBatch
 from tinyds.engines.base import Engine, StepRules
 from tinyds.engines.casts import weights_cast
 from tinyds.engines.readout import Reading, Readout
-from tinyds.models.objective import Objective
+from tinyds.engines.runner import Runner
+from tinyds.models.adapter import ModelAdapter
+from tinyds.models.language_model import LanguageModel
 from tinyds.models.parameters import replace_storage
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import DTYPES
@@ -40,12 +42,11 @@ class _NativeEngine(Engine):
         return contextlib.nullcontext()
 
     def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
-        losses = []
-        with self._objective.one_step(batch.scored_share), self._working_weights():
+        model, losses = self._runner.language_model, []
+        with model.one_step(batch.scored_share), self._working_weights():
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 with self._reducing(is_last=number == len(batch.micro_batches)):
-                    with self._autocast():
-                        loss = self.module(*micro_batch) / self._tokens_per_rank(batch)
+                    loss = self.module(self.rules.loss, micro_batch) / self._tokens_per_rank(batch)
                     (loss * loss_scale).backward()
                 losses.append(loss.detach())
 
@@ -54,7 +55,7 @@ class _NativeEngine(Engine):
             readout.statistics.observe(gradients, loss_scale)
         # This is the step's one wait for the device: the host must know whether to skip the update.
         squared_norm = self._squared_norm(gradients) / loss_scale**2
-        reading = readout.read(torch.stack(losses).sum(), squared_norm, self._objective.tally, self.world)
+        reading = readout.read(torch.stack(losses).sum(), squared_norm, model.metrics, self.world)
         if reading.grad_norm is not None:
             factor = self._clip_factor(reading.grad_norm) / loss_scale
             if factor != 1:
@@ -69,7 +70,7 @@ class _NativeEngine(Engine):
     def _take_gradients(self) -> dict[str, torch.Tensor]:
         """Take this rank's piece of each gradient off its parameter."""
         gradients = {}
-        for name, parameter in self._objective.model.named_parameters():
+        for name, parameter in self._runner.model.named_parameters():
             gradients[name] = self._local(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
             parameter.grad = None
         return gradients
@@ -87,23 +88,22 @@ class _NativeEngine(Engine):
 class ReplicatedEngine(_NativeEngine):
     """Whole fp32 weights on every rank, under autocast: one plain process, or DDP."""
 
-    def __init__(self, objective: Objective, rules: StepRules, world: World, ddp: bool) -> None:
-        replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape, device=world.device))
-        self._objective = objective.to(world.device)
-        module: torch.nn.Module = objective
+    def __init__(self, model: LanguageModel, rules: StepRules, world: World, ddp: bool) -> None:
+        runner = Runner(model, DTYPES[rules.precision], exchanges_gradients=ddp)
+        replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape, device=world.device))
+        module: torch.nn.Module = runner.to(world.device)
         self._settings_to_undo = contextlib.ExitStack()
         if ddp:
-            objective.expect_gradients_to_be_exchanged()
             # Every rank has the same weights and buffers, so none need be broadcast.
             module = DistributedDataParallel(
-                objective, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
+                runner, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
             )
             # Gradients are exchanged between the blocks anyway, so cutting each block's graph at buckets gains nothing.
             self._settings_to_undo.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
-        super().__init__(module, rules, world)
+        super().__init__(runner, module, rules, world)
 
     def _pieces(self) -> dict[str, Piece]:
-        parameters = self._objective.model.named_parameters()
+        parameters = self._runner.model.named_parameters()
         return {name: Piece(parameter.shape, 0, self._local(parameter)) for name, parameter in parameters}
 
     def _reducing(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
@@ -112,54 +112,48 @@ class ReplicatedEngine(_NativeEngine):
         return contextlib.nullcontext()
 
     def _working_weights(self) -> contextlib.AbstractContextManager[Any]:
-        if self.rules.precision == "fp32" or self._objective.is_own:  # which may use a layer in fp32
+        model = self._runner.language_model
+        if self.rules.precision == "fp32" or not model.adapter.is_stock:  # the user's code may use a layer in fp32
             return contextlib.nullcontext()
-        model = self._objective.model
-        fused_head = self._objective.adapter.head if self._objective.head else None  # the loss casts that one
-        modules = [module for module in model.modules() if module is not fused_head]
+        fused_head = model.adapter.head if model.head else None  # the loss casts that one
+        modules = [module for module in self._runner.modules() if module is not fused_head]
         return weights_cast(modules, DTYPES[self.rules.precision])
 
     def close(self) -> None:
         self._settings_to_undo.close()
-
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.rules.precision == "fp32":
-            return contextlib.nullcontext()
-        return torch.autocast(self.world.device.type, DTYPES[self.rules.precision])
 
 
 class FsdpEngine(_NativeEngine):
     """Each parameter's rows are sharded over `shard_size` ranks, and replicated across such groups of ranks."""
 
     def __init__(
-        self, objective: Objective, rules: StepRules, world: World, shard_size: int, reshard_after_forward: bool
+        self, model: LanguageModel, rules: StepRules, world: World, shard_size: int, reshard_after_forward: bool
     ) -> None:
-        self._objective = objective
+        dtype = DTYPES[rules.precision]
+        runner = Runner(model, dtype, weights_dtype=dtype, exchanges_gradients=True)
         self._reshard_after_forward = reshard_after_forward
         replicas = world.size // shard_size
         mesh = init_device_mesh(world.device.type, (replicas, shard_size), mesh_dim_names=("replica", "shard"))
         self._shard_mesh = mesh["shard"]
-        objective.expect_weights_in(DTYPES[rules.precision])
-        objective.expect_gradients_to_be_exchanged()
         # FSDP2 cannot shard a scalar, so every rank keeps those whole.
-        self._scalars = [parameter for parameter in objective.parameters() if parameter.ndim == 0]
+        self._scalars = [parameter for parameter in runner.parameters() if parameter.ndim == 0]
         options: dict[str, Any] = {
             "ignored_params": set(self._scalars),
             "mesh": mesh if replicas > 1 else self._shard_mesh,
-            "mp_policy": MixedPrecisionPolicy(DTYPES[rules.precision], torch.float32, cast_forward_inputs=False),
+            "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         }
         # Memory that is never written takes no room, and FSDP keeps only this rank's rows of it, a block at a time.
-        replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape))
+        replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape))
         replace_storage(self._scalars, lambda scalar: torch.empty((), device=world.device))
         # Resharding is for saving memory, so there each block is gathered alone.
-        for group in _groups_of_blocks(objective, 0 if reshard_after_forward else _GROUP_PARAMETERS):
+        for group in _groups_of_blocks(model.adapter, 0 if reshard_after_forward else _GROUP_PARAMETERS):
             fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
-        fully_shard(objective, reshard_after_forward=False, **options)
-        super().__init__(objective, rules, world)
+        fully_shard(runner, reshard_after_forward=False, **options)
+        super().__init__(runner, runner, rules, world)
 
     def _pieces(self) -> dict[str, Piece]:
         pieces = {}
-        for name, parameter in self._objective.model.named_parameters():
+        for name, parameter in self._runner.model.named_parameters():
             if parameter.ndim == 0:
                 pieces[name] = Piece(parameter.shape, 0, self._local(parameter))
                 continue
@@ -190,11 +184,11 @@ class FsdpEngine(_NativeEngine):
         yield
 
 
-def _groups_of_blocks(objective: Objective, parameters_per_group: float) -> Iterator[list[torch.nn.Module]]:
+def _groups_of_blocks(model: ModelAdapter, parameters_per_group: float) -> Iterator[list[torch.nn.Module]]:
     """Runs of blocks that FSDP gathers and reduces together. The root's group takes all that are left."""
-    blocks = objective.adapter.blocks
+    blocks = model.blocks
     uses = Counter(parameter for block in blocks for parameter in block.parameters())
-    uses.update(objective.adapter.outside_blocks())
+    uses.update(model.outside_blocks())
     group: list[torch.nn.Module] = []
     for block in blocks:
         if any(uses[parameter] > 1 for parameter in block.parameters()):  # tied blocks must share a group

@@ -1,14 +1,16 @@
 """The loss on a split of packed data. It is exact on any engine and any number of ranks."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tinyds.data.loader import IGNORED, Batcher, StepBatch
+from tinyds.data.loader import Batcher, MicroBatch, StepBatch
 from tinyds.data.packed import Corpus, TokenStream
-from tinyds.engines.inference import Inference
+from tinyds.engines.runner import Inference
+from tinyds.models.language_model import LanguageModel
 
 SMALL_BATCH_TOKENS = 1024  # for a CPU, and for a model whose logits all exist at once
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above this
@@ -59,9 +61,9 @@ def evaluate_stream(model: Inference, stream: TokenStream, batcher: Batcher, max
 
 
 def batch_loss(model: Inference, batch: StepBatch) -> float:
-    """The mean loss of a step's batch, without training on it. Every rank must call this."""
-    sums = [model.token_losses(micro_batch).sum(dtype=torch.float64) for micro_batch in batch.micro_batches]
-    return model.world.sum(torch.stack(sums).sum()).item() / batch.scored_tokens
+    """The mean cross-entropy of a step's batch, without training on it. Every rank must call this."""
+    nats, tokens = _totals(model, batch.micro_batches)
+    return nats / tokens
 
 
 def _mixed(scores: list[Score], weights: list[float]) -> Score:
@@ -76,11 +78,21 @@ def _mixed(scores: list[Score], weights: list[float]) -> Score:
 
 
 def _score(model: Inference, stream: TokenStream, batcher: Batcher, max_tokens: int | None) -> Score:
-    totals = torch.zeros(2, dtype=torch.float64, device=model.world.device)
-    for batch in batcher.covering(stream, max_tokens):
-        totals[0] += model.token_losses(batch).sum(dtype=torch.float64)
-        totals[1] += (batch.targets_BT != IGNORED).sum()
-    nats, tokens = model.world.sum(totals).tolist()
-    tokens /= model.world.size // batcher.data_ranks  # ranks that share a sequence have each counted all its targets
+    nats, tokens = _totals(model, batcher.covering(stream, max_tokens))
     # A part of a split is credited with the whole split's mean bytes per token.
-    return Score(nats, round(tokens), stream.bytes * tokens / stream.scored_tokens)
+    return Score(nats, tokens, stream.bytes * tokens / stream.scored_tokens)
+
+
+def _totals(model: Inference, batches: Iterable[MicroBatch]) -> tuple[float, int]:
+    """The summed cross-entropy of the batches of all ranks, and how many tokens it is over."""
+    totals = torch.zeros(2, dtype=torch.float64, device=model.world.device)
+    for batch in batches:
+        totals += model.run(score_tokens, batch)
+    nats, tokens = model.world.sum(totals).tolist()
+    return nats, round(tokens)
+
+
+def score_tokens(model: LanguageModel, batch: MicroBatch) -> torch.Tensor:
+    """The summed cross-entropy of this rank's targets, and their count."""
+    output = model(model.own_part(batch))
+    return torch.stack([-output.logprobs().sum(dtype=torch.float64), output.scored_BT.sum(dtype=torch.float64)])

@@ -15,15 +15,16 @@ from tinyds.data.loader import Batcher
 from tinyds.data.packed import Corpus
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
-from tinyds.engines.inference import Inference
+from tinyds.engines.runner import Inference, Runner
 from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
 from tinyds.models.checks import check_conversations_stay_apart, check_models_tokenizer
 from tinyds.models.config import ModelConfig, context_of
-from tinyds.models.objective import Objective
+from tinyds.models.language_model import LanguageModel
 from tinyds.models.probe import Traits
 from tinyds.models.saved import SavedModel, open_model
+from tinyds.models.transforms import fuse_gelu
 from tinyds.runs.locate import locate_model, run_of
 from tinyds.runs.model_tokenizer import open_models_tokenizer
 from tinyds.runtime.distributed import World
@@ -53,7 +54,8 @@ def score_model(
     saved = open_model(source, trust_remote_code, guard)
     traits = saved.traits()
     attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
-    inference = Inference(Objective(saved.model, traits.head, attention).to(world.device), world)
+    fuse_gelu(saved.model)
+    inference = Inference(Runner(LanguageModel(saved.model, traits.head, attention)).to(world.device), world)
     batch_tokens = MICRO_BATCH_TOKENS if traits.head and world.device.type == "cuda" else SMALL_BATCH_TOKENS
 
     results: dict[str, Any] = {"model": with_urls(source)}

@@ -11,7 +11,8 @@ import torch
 
 from tinyds.data.task_tokens import EncodedTask, Passage
 from tinyds.data.tasks import TaskForm, TaskItem
-from tinyds.engines.inference import Inference
+from tinyds.engines.runner import Inference
+from tinyds.evaluation.answers import score_answers
 from tinyds.evaluation.loss import Score
 from tinyds.evaluation.rows import PassageRow, batches_of, collate_rows, rows_of
 from tinyds.models.probe import Traits
@@ -70,9 +71,9 @@ class TaskScorer:
             rows = batches[first + world.rank]
             for row, losses_T2 in zip(rows, self._losses(rows, as_trees), strict=True):
                 for answer, columns in row.answers:
-                    losses, rivals = losses_T2[columns].T
+                    losses, runners_up = losses_T2[columns].T
                     nats[answer] += losses.sum(dtype=np.float64)
-                    misses[answer] += not (losses < rivals).all()
+                    misses[answer] += not (losses < runners_up).all()
         all_nats, all_misses = world.sum(torch.from_numpy(totals)).tolist()
         by_answer = zip(all_nats, encoded.answer_tokens, all_misses, strict=True)
         return [AnswerScore(total, tokens, is_greedy=not missed) for total, tokens, missed in by_answer]
@@ -83,7 +84,7 @@ class TaskScorer:
 
     def _losses(self, rows: Sequence[PassageRow], as_trees: bool) -> np.ndarray:
         batch = collate_rows(rows, as_trees).to(self.model.world.device)
-        return self.model.token_losses(batch, with_rivals=True).cpu().numpy()
+        return self.model.run(score_answers, batch).cpu().numpy()
 
 
 def _figures(encoded: EncodedTask, scores: list[AnswerScore]) -> dict[str, Any]:

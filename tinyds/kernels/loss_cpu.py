@@ -24,11 +24,11 @@ def losses_and_gradients(
     hidden_ND: Tensor,
     weight_VD: Tensor,
     targets_N: Tensor,
-    scored_N: Tensor,
+    weights_N: Tensor,
     soft_cap: float | None,
     with_gradients: bool,
 ) -> tuple[Tensor, Gradients] | None:
-    """Each token's loss, and the gradients of the sum of those that are scored. None if the odds would overflow."""
+    """Each token's loss, and the gradients of their sum by `weights_N`. None if the odds would overflow."""
     losses_N = torch.empty_like(targets_N, dtype=torch.float32)
     grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
     grad_weight_VD = torch.empty(weight_VD.shape if with_gradients else 0)
@@ -51,7 +51,7 @@ def losses_and_gradients(
         if not with_gradients:
             continue
 
-        normalizer_C1 = (scored_N[chunk] / (others_C + target_odds_C))[:, None]
+        normalizer_C1 = (weights_N[chunk] / (others_C + target_odds_C))[:, None]
         grad_target_C1 = -(others_C * target_slope_C)[:, None] * normalizer_C1  # the target's probability, less 1
         grad_hidden_ND[chunk] = pull_DC.T * normalizer_C1 + grad_target_C1 * target_weight_CD
         normalized_CD = (hidden_CD * normalizer_C1).to(weight_VD.dtype)

@@ -34,13 +34,13 @@ def losses_and_gradients(
     hidden_ND: Tensor,
     weight_VD: Tensor,
     targets_N: Tensor,
-    scored_N: Tensor,
+    weights_N: Tensor,
     soft_cap: float | None,
     with_gradients: bool,
     vocabulary: int,
     compiled: bool,
 ) -> tuple[Tensor, Gradients]:
-    """Each token's loss, and the gradients of the sum of those that are scored. Rows past `vocabulary` are padding."""
+    """Each token's loss, and the gradients of their sum by `weights_N`. Rows past `vocabulary` are padding."""
     losses_N = torch.empty_like(targets_N, dtype=torch.float32)
     grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
     grad_weight_VD = weight_VD.new_empty(weight_VD.shape if with_gradients else 0, dtype=torch.float32)
@@ -50,13 +50,13 @@ def losses_and_gradients(
     rows = chunk_tokens(vocabulary, hidden_ND.is_cuda)
     for start in range(0, len(hidden_ND), rows):
         chunk = slice(start, start + rows)
-        hidden_CD, scored_C1 = hidden_ND[chunk], scored_N[chunk, None]
+        hidden_CD, weights_C1 = hidden_ND[chunk], weights_N[chunk, None]
         if not with_gradients:
             losses_N[chunk] = loss_only(hidden_CD @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
             continue
         losses_N[chunk], grad_logits_CV = score(hidden_CD @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
-        grad_hidden_ND[chunk] = (grad_logits_CV @ weight_VD) * scored_C1
-        product_VD = grad_logits_CV.T @ (hidden_CD * scored_C1 / _HEADROOM)
+        grad_hidden_ND[chunk] = (grad_logits_CV @ weight_VD) * weights_C1
+        product_VD = grad_logits_CV.T @ (hidden_CD * weights_C1 / _HEADROOM).to(hidden_CD.dtype)
         if start == 0:
             grad_weight_VD.copy_(product_VD).mul_(_HEADROOM)
         else:

@@ -62,10 +62,6 @@ class SequencePart:
         inputs_BP, targets_BP = (each[:, self.columns].contiguous() for each in (inputs_BT, targets_BT))
         return inputs_BP, targets_BP, positions_BT[:, self.columns].copy()
 
-    def among_zeros(self, values_BP: Tensor) -> Tensor:
-        """Put values back in this rank's columns of whole sequences."""
-        return F.pad(values_BP, (self.columns.start, self.tokens - self.columns.stop))
-
     def mean_over_tokens(self, summed_over_part: Tensor) -> Tensor:
         """The mean over whole sequences, from each rank's sum over its part. It has no gradient."""
         return self.group.sum(summed_over_part) / self.tokens

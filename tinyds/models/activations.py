@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tinyds.kernels.attention import Attention
 from tinyds.models.adapter import ModelAdapter, no_logits
-from tinyds.models.objective import use_fused_gelu
+from tinyds.models.transforms import fuse_gelu
 
 _TOKENS = 8
 _SDPA = "scaled_dot_product_attention"
@@ -31,7 +31,7 @@ class BytesPerToken(NamedTuple):
 def kept_on_a_gpu(model: ModelAdapter, under_autocast: bool, sparse_attention: bool) -> BytesPerToken | None:
     """What a skeleton keeps, with fp32 weights under autocast or else with 16-bit ones. None if it needs values."""
     model.module.train().to("meta", torch.float32 if under_autocast else torch.bfloat16)
-    use_fused_gelu(model.module)
+    fuse_gelu(model)
     attention = Attention(torch.device("meta"), "fp32", compiled=False, sparse=sparse_attention)
     try:
         with attention.kernels(), attention.masks(None), model.head_replaced(no_logits), torch.enable_grad():

@@ -77,35 +77,10 @@ def _keep_logits(router: Any, _: Any, output: Any) -> None:
     router.last_logits = output[0] if isinstance(output, tuple) else output
 
 
-class AuxiliaryTally:
-    """Adds up a step's auxiliary losses and expert loads on the device, to be read along with the step's loss."""
-
-    def __init__(self) -> None:
-        self._sums: Tensor | None = None
-        self._experts = 0
-
-    def add(self, loss: Tensor, tokens: int, loads_LE: Tensor | None) -> None:
-        parts = [loss.detach().view(1) * tokens, loss.new_full((1,), tokens)]
-        if loads_LE is not None:
-            self._experts = loads_LE.size(1)
-            parts.append(loads_LE.flatten())
-        sums = torch.cat(parts).double()
-        self._sums = sums if self._sums is None else self._sums + sums
-
-    def take(self) -> Tensor | None:
-        sums, self._sums = self._sums, None
-        return sums
-
-    def scalars(self, totals: list[float]) -> dict[str, float]:
-        """The figures by tag, from what `take` gave on all ranks, added together. An even load is 1."""
-        summed_loss, tokens, *loads = totals
-        scalars = {"train/balance_loss": summed_loss / tokens}
-        if not loads:
-            return scalars
-        loads_LE = torch.tensor(loads).view(-1, self._experts)
-        relative_LE = loads_LE / loads_LE.mean(1, keepdim=True)
-        scalars["experts/max_load"] = relative_LE.max().item()
-        scalars["experts/min_load"] = relative_LE.min().item()
-        for layer, busiest in enumerate(relative_LE.amax(1).tolist()):
-            scalars[f"experts/max_load/layer_{layer:02}"] = busiest
-        return scalars
+def load_scalars(loads_LE: Tensor) -> dict[str, float]:
+    """The figures by tag, from the tokens that went to each expert on all ranks. An even load is 1."""
+    relative_LE = loads_LE / loads_LE.mean(1, keepdim=True)
+    scalars = {"experts/max_load": relative_LE.max().item(), "experts/min_load": relative_LE.min().item()}
+    for layer, busiest in enumerate(relative_LE.amax(1).tolist()):
+        scalars[f"experts/max_load/layer_{layer:02}"] = busiest
+    return scalars

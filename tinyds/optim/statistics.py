@@ -33,9 +33,9 @@ class GradientStatistics:
                 squared_gradient += gradient.dot(gradient) / factor**2
                 squared_weights += weight.dot(weight)
 
-    def scalars(self, totals: list[float]) -> dict[str, float]:
-        """The statistics by tag, from the flattened `sums` of all ranks added together."""
-        near_zero, squared_gradients, squared_weights = totals[0::3], totals[1::3], totals[2::3]
+    def scalars(self, totals: torch.Tensor) -> dict[str, float]:
+        """The statistics by tag, from the `sums` of all ranks added together."""
+        near_zero, squared_gradients, squared_weights = totals.T.tolist()
         parameters = sum(piece.shape.numel() for piece in self._sharding.pieces.values())
         scalars = {"train/zero_grad_fraction": sum(near_zero) / parameters}
         if self._per_layer:

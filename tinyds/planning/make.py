@@ -17,6 +17,7 @@ from tinyds.data.checks import sequence_length, tokenizer_of
 from tinyds.data.packed import Corpus
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
+from tinyds.losses.cross_entropy import cross_entropy
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
@@ -111,6 +112,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     return Plan(
         machine=machine,
         model=model,
+        loss=cross_entropy,
         data=data,
         start=start,
         batch=batch,

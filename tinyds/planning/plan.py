@@ -6,6 +6,7 @@ the trainer is given the part that it needs.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from tinyds.data.position import DataPosition
 from tinyds.data.task_tokens import EncodedTask
 from tinyds.engines.base import StepRules
 from tinyds.kernels.attention import Attention
+from tinyds.losses.base import Loss, total_loss
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.groups import Hyperparameters
@@ -130,6 +132,7 @@ class Upload:
 class Plan:
     machine: Machine
     model: ModelSpec
+    loss: Loss
     data: DataPlan
     start: Start
     batch: Batch
@@ -178,8 +181,15 @@ class Plan:
 
     @property
     def step_rules(self) -> StepRules:
+        loss = functools.partial(total_loss, self.loss)
         return StepRules(
-            self.model.roles, self.model.buffers, self.optimizer, self.execution.precision, self.loss_scaling, self.seed
+            loss,
+            self.model.roles,
+            self.model.buffers,
+            self.optimizer,
+            self.execution.precision,
+            self.loss_scaling,
+            self.seed,
         )
 
     @property

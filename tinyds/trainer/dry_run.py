@@ -5,20 +5,19 @@ collective, from which NCCL has no way back. So each rank runs one forward and b
 the model, while a block of memory takes the place of the engine's weights, gradients and optimizer state.
 """
 
-import contextlib
 import dataclasses
 import gc
 
 import torch
 
 from tinyds.data.loader import Batcher
-from tinyds.kernels.attention import Attention
+from tinyds.engines.runner import Runner
 from tinyds.kernels.sequence_parallel import SequenceGroup
-from tinyds.models.objective import Objective
 from tinyds.models.parameters import replace_storage
 from tinyds.planning.plan import DERIVED, Plan
 from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
+from tinyds.trainer.setup import build_model
 
 _DERIVED_FROM_MEMORY = ("training.per_device_train_batch_size", "training.gradient_accumulation_steps")
 
@@ -81,32 +80,26 @@ def stand_in_for(plan: Plan) -> tuple[int, float]:
 
 
 def _dry_run(plan: Plan, device: torch.device) -> None:
-    execution = plan.execution
     sequences, held_bytes = stand_in_for(plan)
     engine_state = torch.empty(int(held_bytes), dtype=torch.uint8, device=device)
 
+    sharing = plan.batch.sequence_parallel_size
+    group = _AbsentGroup(rank=0, size=sharing) if sharing > 1 else None  # the first rank has the longest part
+    uncompiled = dataclasses.replace(plan, execution=dataclasses.replace(plan.execution, torch_compile=False))
     # A replicated model has fp32 weights under autocast, and a sharded one has weights in the working precision.
-    working_dtype = hardware.DTYPES[execution.precision]
-    under_autocast = plan.layout.family == "ddp" and working_dtype != torch.float32
-    adapter = plan.model.build()
-    model = adapter.module.train()
-    largest = max(parameter.numel() for parameter in model.parameters())
-    zeros = torch.zeros(largest, dtype=torch.float32 if under_autocast else working_dtype, device=device)
-    replace_storage(model.parameters(), lambda parameter: zeros[: parameter.numel()].view(parameter.shape))
-    for parameter in model.parameters():
+    working_dtype = hardware.DTYPES[plan.execution.precision]
+    weights_dtype = torch.float32 if plan.layout.family == "ddp" else working_dtype
+    runner = Runner(build_model(uncompiled, device, group), working_dtype, weights_dtype)
+
+    largest = max(parameter.numel() for parameter in runner.parameters())
+    zeros = torch.zeros(largest, dtype=weights_dtype, device=device)
+    replace_storage(runner.parameters(), lambda parameter: zeros[: parameter.numel()].view(parameter.shape))
+    for parameter in runner.parameters():
         if parameter.requires_grad:  # `engine_state` already stands for the gradients, so each is dropped at once
             parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
 
-    attention = Attention(device, execution.precision, compiled=False, sparse=plan.model.traits.sparse_attention)
-    objective = Objective(adapter, plan.model.traits.head, attention, execution.gradient_checkpointing).to(device)
-    if not under_autocast:
-        objective.expect_weights_in(working_dtype)
-    if plan.batch.sequence_parallel_size > 1:  # the first rank has the longest part
-        objective.split_sequences_over(_AbsentGroup(rank=0, size=plan.batch.sequence_parallel_size))
     stream, seq_len = plan.data.corpus.train[0], plan.data.seq_len
     batcher = Batcher(sequences, seq_len, plan.data.mask_after, device)
     micro_batch = batcher.collate([stream.window(0, seq_len)] * sequences).to(device)
-    with torch.autocast(device.type, working_dtype) if under_autocast else contextlib.nullcontext():
-        loss = objective(*micro_batch)
-    loss.backward()
+    runner.to(device)(plan.step_rules.loss, micro_batch).backward()
     del engine_state

@@ -7,7 +7,7 @@ from typing import Any
 from tinyds.data.in_use import marked_in_use
 from tinyds.data.loader import Batcher
 from tinyds.data.packed import TokenStream
-from tinyds.engines.inference import Inference
+from tinyds.engines.runner import Inference
 from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split, evaluate_stream
 from tinyds.evaluation.samples import sample
 from tinyds.evaluation.tasks import TaskScorer

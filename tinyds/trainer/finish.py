@@ -24,7 +24,7 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
         loop.report.step_done(progress.step)
         loop.report.flush()
     progress.add_validation(progress.step, validation.get("capped", validation))
-    progress.loss_watch.conclude(progress.step, lambda step: batch_loss(loop.engine, loop.loader.batch(step)))
+    progress.loss_watch.conclude(progress.step, lambda step: batch_loss(loop.engine.inference, loop.loader.batch(step)))
     results = {
         "eval": validation,
         "test": loop.evaluator.final_results("test"),

@@ -83,7 +83,7 @@ class Meter:
         """The figures of the steps since the last call, by tag. Every rank must call this."""
         scalars = self._training_scalars() | self._performance_scalars()
         known = {tag: value for tag, value in scalars.items() if value is not None}
-        return known | self._last_result.reading.statistics
+        return known | self._last_result.reading.metrics
 
     def _training_scalars(self) -> dict[str, float | None]:
         progress, loss_scale = self.progress, self._engine.loss_scale

@@ -4,12 +4,15 @@ import contextlib
 import dataclasses
 from typing import Any
 
+import torch
+
 from tinyds.core.errors import UserError, first_line
 from tinyds.data.loader import Batcher, Loader
 from tinyds.engines.base import Engine
 from tinyds.kernels.sequence_parallel import SequenceGroup
+from tinyds.models import transforms
 from tinyds.models.folder import metadata_files
-from tinyds.models.objective import Objective, compile_failure
+from tinyds.models.language_model import LanguageModel
 from tinyds.planning.plan import Plan
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runs.model_tokenizer import files_for_run
@@ -47,7 +50,7 @@ def require_precision(plan: Plan, world: World) -> None:
 
 def disable_compile_if_unsupported(plan: Plan, world: World) -> Plan:
     """The plan, or one like it that does not compile, if torch.compile does not work on this machine."""
-    error = compile_failure(world.device) if plan.execution.torch_compile else None
+    error = transforms.compile_failure(world.device) if plan.execution.torch_compile else None
     if error is None:
         return plan
     warning = f"torch.compile does not work here ({first_line(error)}), so the model runs uncompiled."
@@ -55,27 +58,37 @@ def disable_compile_if_unsupported(plan: Plan, world: World) -> Plan:
     return dataclasses.replace(plan, execution=execution, warnings=(*plan.warnings, warning))
 
 
+def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup | None) -> LanguageModel:
+    """Build the model for training. A stock one has no weights yet."""
+    execution, attention = plan.execution, plan.attention_on(device)
+    adapter = plan.model.build()
+    adapter.module.train()
+    transforms.fuse_gelu(adapter)
+    if execution.torch_compile:
+        transforms.compile_blocks(adapter)
+    if execution.gradient_checkpointing:
+        transforms.recompute_blocks(adapter, attention)
+    return LanguageModel(adapter, plan.model.traits.head, attention, execution.torch_compile, sequence_group)
+
+
 def build_engine(plan: Plan, world: World) -> Engine:
     """Build the engine. Its weights are allocated but not initialized."""
-    execution, layout, traits = plan.execution, plan.layout, plan.model.traits
-    model = plan.model.build()
-    model.module.train()
-    attention = plan.attention_on(world.device)
-    objective = Objective(model, traits.head, attention, execution.gradient_checkpointing, execution.torch_compile)
-    if (sharing := plan.batch.sequence_parallel_size) > 1:
-        objective.split_sequences_over(SequenceGroup(world.rank % sharing, sharing, world.subgroup(sharing)))
+    execution, layout = plan.execution, plan.layout
+    sharing = plan.batch.sequence_parallel_size
+    group = SequenceGroup(world.rank % sharing, sharing, world.subgroup(sharing)) if sharing > 1 else None
+    model = build_model(plan, world.device, group)
     # Each library takes seconds to import, so only the one that is used is imported.
     if plan.zero:
         from tinyds.engines.zero.engine import ZeroEngine
 
         return ZeroEngine(
-            objective, plan.step_rules, world, plan.zero, plan.batch, layout.once_per_step, plan.logging.verbose
+            model, plan.step_rules, world, plan.zero, plan.batch, layout.once_per_step, plan.logging.verbose
         )
     from tinyds.engines.native import FsdpEngine, ReplicatedEngine
 
     if execution.engine == "fsdp":
-        return FsdpEngine(objective, plan.step_rules, world, layout.shard_size, execution.fsdp_reshard_after_forward)
-    return ReplicatedEngine(objective, plan.step_rules, world, ddp=execution.engine == "ddp")
+        return FsdpEngine(model, plan.step_rules, world, layout.shard_size, execution.fsdp_reshard_after_forward)
+    return ReplicatedEngine(model, plan.step_rules, world, ddp=execution.engine == "ddp")
 
 
 def record_settings(plan: Plan, folder: RunFolder) -> str:
@@ -134,7 +147,7 @@ def build_loop(
             Loader(plan.data.corpus, batcher, plan.batch.size, plan.seed, world, plan.start.position)
         ),
         meter=Meter(plan, engine, progress, closed_at_the_end(WaitSampler(world.size))),
-        evaluator=closed_at_the_end(Evaluator(plan, engine, batcher)),
+        evaluator=closed_at_the_end(Evaluator(plan, engine.inference, batcher)),
         checkpoints=closed_at_the_end(writer),
         report=report,
         profiler=closed_at_the_end(Profiler(plan.logging.profile_steps, folder.profile, world.rank)),

@@ -11,6 +11,7 @@ from tinyds.config.ds_config.resolve import ZeroConfig
 from tinyds.data.loader import StepBatch
 from tinyds.engines.base import Engine, StepRules, weights_moved
 from tinyds.engines.readout import Reading, Readout
+from tinyds.engines.runner import Runner
 from tinyds.engines.zero.accumulation import LocalGradients
 from tinyds.engines.zero.internals import (
     Location,
@@ -19,7 +20,7 @@ from tinyds.engines.zero.internals import (
     forget_process_group,
     gradients_reduced_as_they_appear,
 )
-from tinyds.models.objective import Objective
+from tinyds.models.language_model import LanguageModel
 from tinyds.models.parameters import replace_storage
 from tinyds.optim.statistics import GradientStatistics
 from tinyds.runtime.distributed import World
@@ -36,7 +37,7 @@ class ZeroEngine(Engine):
 
     def __init__(
         self,
-        objective: Objective,
+        model: LanguageModel,
         rules: StepRules,
         world: World,
         zero: ZeroConfig,
@@ -45,8 +46,10 @@ class ZeroEngine(Engine):
         verbose: bool,
     ) -> None:
         deepspeed.utils.logging.set_log_level_from_string("info" if verbose else "error")
-        self._objective = objective
-        self._shapes = {name: parameter.shape for name, parameter in objective.model.named_parameters()}
+        dtype = DTYPES[rules.precision]
+        runner = Runner(model, dtype, weights_dtype=dtype, exchanges_gradients=True, gathers_by_module=zero.stage == 3)
+        self._runner = runner
+        self._shapes = {name: parameter.shape for name, parameter in runner.model.named_parameters()}
         self._stock_linear = torch.nn.functional.linear  # ZeRO-3 replaces it for the whole process
         self._local_rank = os.environ.get("LOCAL_RANK")
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it, even with no launcher
@@ -55,21 +58,16 @@ class ZeroEngine(Engine):
         deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
 
         config = zero.for_deepspeed(Batch(batch.micro, 1, batch.ranks) if once_per_step else batch)
-        dtype = DTYPES[rules.precision]
-        objective.expect_weights_in(dtype)
-        objective.expect_gradients_to_be_exchanged()
         # Memory that is never written takes no room, and ZeRO-3 partitions it one parameter at a time.
-        replace_storage(objective.parameters(), lambda parameter: torch.empty(parameter.shape, dtype=dtype))
+        replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape, dtype=dtype))
         if zero.stage == 3:
-            for block in objective.adapter.blocks:  # one gather for each block, and no hooks inside a compiled one
+            for block in model.adapter.blocks:  # one gather for each block, and no hooks inside a compiled one
                 deepspeed.utils.set_z3_leaf_module(block, True)
-            deepspeed.zero.Init(module=objective, config_dict_or_path=config, dtype=dtype)
-            objective.to(world.device)  # moves the buffers
-        adapter = OptimizerAdapter(objective.parameters(), self._update_partition)
+            deepspeed.zero.Init(module=runner, config_dict_or_path=config, dtype=dtype)
+            runner.to(world.device)  # moves the buffers
+        adapter = OptimizerAdapter(runner.parameters(), self._update_partition)
         with gradients_reduced_as_they_appear():
-            self._deepspeed, zero_optimizer, *_ = deepspeed.initialize(
-                model=objective, optimizer=adapter, config=config
-            )
+            self._deepspeed, zero_optimizer, *_ = deepspeed.initialize(model=runner, optimizer=adapter, config=config)
         self._internals = ZeroInternals(zero_optimizer, zero.stage, world.rank)
 
         self._layout: dict[torch.Tensor, dict[str, slice]] = defaultdict(dict)  # each partition's pieces, by name
@@ -82,11 +80,11 @@ class ZeroEngine(Engine):
         # These belong to the step in progress. DeepSpeed calls back for the update, so they cannot be arguments.
         self._learning_rate = 0.0
         self._statistics: GradientStatistics | None = None
-        super().__init__(self._deepspeed, rules, world)
+        super().__init__(runner, self._deepspeed, rules, world)
 
     def _locations(self) -> dict[str, Location]:
         locations = {}
-        for name, parameter in self._objective.model.named_parameters():
+        for name, parameter in self._runner.model.named_parameters():
             location = self._internals.locate(parameter, self._shapes[name].numel())
             if location is None:
                 raise weights_moved(name)
@@ -103,22 +101,22 @@ class ZeroEngine(Engine):
         self._learning_rate = learning_rate
         self._statistics = readout.statistics
         self._internals.set_loss_scale(loss_scale)
-        local = LocalGradients(self._objective.parameters(), self._accumulation_dtype)
-        losses = []
-        with self._objective.one_step(batch.scored_share):
+        local = LocalGradients(self._runner.parameters(), self._accumulation_dtype)
+        model, losses = self._runner.language_model, []
+        with model.one_step(batch.scored_share):
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 if self._once_per_step and number < len(batch.micro_batches):
-                    loss = self._objective(*micro_batch) / self._tokens_per_rank(batch)
+                    loss = self._runner(self.rules.loss, micro_batch) / self._tokens_per_rank(batch)
                     local.add(loss * loss_scale)
                 else:
-                    loss = self._deepspeed(*micro_batch) / self._tokens_per_rank(batch)
+                    loss = self._deepspeed(self.rules.loss, micro_batch) / self._tokens_per_rank(batch)
                     with local.joined_to(loss) as joined:
                         self._deepspeed.backward(joined, scale_wrt_gas=False)
                     self._deepspeed.step()  # does nothing until the last micro-batch
                 losses.append(loss.detach())
         # Every rank has the whole norm, so each contributes an equal part of its square.
         squared_norm = self._internals.gradient_norm(self.world.device).double().square() / self.world.size
-        return readout.read(torch.stack(losses).sum(), squared_norm, self._objective.tally, self.world)
+        return readout.read(torch.stack(losses).sum(), squared_norm, model.metrics, self.world)
 
     def _update_partition(self, partition: torch.Tensor) -> None:
         """Update the pieces in one partition. DeepSpeed calls this, once the gradients are unscaled and clipped."""

@@ -1,0 +1,54 @@
+"""A loss is a function of the model and a micro-batch. It knows nothing of engines, ranks or precision.
+
+It returns a loss for each token, alone or with named terms of the same shape:
+
+    def with_z_loss(model, batch):
+        output = model(batch)
+        z_BT = output.map_logits(lambda logits: logits.logsumexp(-1).square())
+        return -output.logprobs() + 1e-4 * z_BT, {"z": z_BT}
+
+The unscored tokens are masked here, and the engine divides the sum by the step's scored tokens on all ranks. Each term
+is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tinyds.core.errors import UserError
+from tinyds.data.loader import IGNORED, MicroBatch
+from tinyds.models.language_model import Batch, LanguageModel
+
+
+class Summed(NamedTuple):
+    """What a loss returns if it has added up the scored tokens itself."""
+
+    total: Tensor
+
+
+Loss = Callable[[LanguageModel, Batch], Summed | Tensor | tuple[Tensor, Mapping[str, Tensor]]]
+
+
+def total_loss(loss: Loss, model: LanguageModel, whole: MicroBatch) -> Tensor:
+    """The sum of a loss over the scored tokens that this rank has. Its named terms go to the step's metrics."""
+    batch = model.own_part(whole)
+    result = loss(model, batch)
+    if isinstance(result, Summed):
+        return result.total
+    losses_BT, terms = result if isinstance(result, tuple) else (result, {})
+    scored_BT = batch.targets_BT != IGNORED
+    for name, values_BT in terms.items():
+        total = _sum_of_scored(values_BT, scored_BT, f"the loss's term {name}")
+        model.metrics.add_mean(f"train/{name}", total, scored_BT.sum())
+    return _sum_of_scored(losses_BT, scored_BT, "the loss")
+
+
+def _sum_of_scored(values_BT: Tensor, scored_BT: Tensor, name: str) -> Tensor:
+    """A mean would depend on how the batch is split, so only a value for each token will do."""
+    if values_BT.shape != scored_BT.shape:
+        raise UserError(
+            f"{name} has the shape {list(values_BT.shape)}. Return a value for each token, in the targets' shape, "
+            f"{list(scored_BT.shape)}."
+        )
+    return values_BT.float().where(scored_BT, 0).sum()

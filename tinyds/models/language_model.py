@@ -1,0 +1,132 @@
+"""A model as losses and evaluations see it: `model(batch)` gives an Output.
+
+Shapes: B sequences, T tokens in each, P tokens in this rank's part of one, D hidden width, V vocabulary.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tinyds.data.loader import MicroBatch
+from tinyds.kernels.attention import Attention
+from tinyds.kernels.loss import FusedHead
+from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
+from tinyds.models.adapter import ModelAdapter, no_logits
+from tinyds.models.experts import Routing, load_scalars, routers_of
+from tinyds.models.output import HiddenOutput, LogitsOutput, Output
+from tinyds.models.probe import Head
+from tinyds.runtime.hardware import to_device
+from tinyds.runtime.step_metrics import StepMetrics
+
+
+class BatchPart(NamedTuple):
+    """This rank's columns of a micro-batch, with sequence parallelism. It begins with a MicroBatch's fields."""
+
+    inputs_BT: Tensor
+    targets_BT: Tensor
+    positions_BT: np.ndarray
+    whole_positions_BT: np.ndarray | None
+    part: SequencePart
+
+
+Batch = MicroBatch | BatchPart
+
+
+class LanguageModel:
+    """It may be called only inside an engine's `run`, because ZeRO-3 and FSDP2 gather the weights only there."""
+
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        head: Head | None,
+        attention: Attention,
+        compiled: bool = False,
+        sequence_group: SequenceGroup | None = None,
+    ) -> None:
+        """The ranks of a `sequence_group` share each sequence, and must be given the same micro-batches."""
+        self.adapter = adapter
+        self.head = head
+        self.attention = attention
+        self.metrics = StepMetrics()
+        # Zeros that are added to the training loss for their gradients, such as that of the experts' balancing loss.
+        self.gradient_terms: list[Tensor] = []
+        self._compiled = compiled
+        self._sequence_group = sequence_group
+        routers = routers_of(adapter.module)
+        self._routing = Routing(routers) if routers else None
+        self._scored_share = 1.0
+        self._step_cache: dict[str, Tensor] | None = None
+
+    @contextlib.contextmanager
+    def one_step(self, scored_share: float) -> Iterator[None]:
+        """Start new metrics, and promise that the weights stay the same, so that the head is cast only once.
+
+        The engine divides by the step's scored tokens, which are `scored_share` of those that an auxiliary loss covers.
+        """
+        self.metrics = StepMetrics()
+        self._scored_share = scored_share
+        self._step_cache = {}
+        try:
+            yield
+        finally:
+            self._step_cache = None
+
+    def own_part(self, batch: MicroBatch) -> Batch:
+        """This rank's slice of every sequence. That is the whole batch, unless ranks share their sequences."""
+        if self._sequence_group is None:
+            return batch
+        part = SequencePart(self._sequence_group, batch.inputs_BT.size(1))
+        return BatchPart(*part.cut(*batch), batch.positions_BT, part)
+
+    def __call__(self, batch: Batch, as_trees: bool = False) -> Output:
+        """Run the model. With `as_trees`, the batch's positions may describe trees, as in kernels/tree.py."""
+        part, masked_by_BT = None, batch.positions_BT
+        if isinstance(batch, BatchPart):
+            part, masked_by_BT = batch.part, batch.whole_positions_BT
+        with self.attention.masks(masked_by_BT, as_trees=as_trees, part=part):
+            output, auxiliary_loss = self._forward(batch)
+        if torch.is_grad_enabled():
+            self._add_auxiliary_loss(auxiliary_loss, batch.inputs_BT, part)
+        return output
+
+    def _forward(self, batch: Batch) -> tuple[Output, Tensor | None]:
+        """The output, and any auxiliary loss that the model returns."""
+        inputs_BT = batch.inputs_BT
+        positions_BT = None if batch.positions_BT is None else to_device(batch.positions_BT, inputs_BT.device)
+        if self.head is None:
+            logits_BTV, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
+            return LogitsOutput(batch.targets_BT, logits_BTV), auxiliary_loss
+        with self.adapter.head_replaced(no_logits) as head_inputs:
+            empty_logits, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
+        if torch.is_grad_enabled() and not self.adapter.is_stock:
+            # ZeRO-3 gathers a module's own parameters for the backward pass when that reaches the module's output.
+            self.gradient_terms.append(empty_logits.sum())
+        return HiddenOutput(batch.targets_BT, head_inputs[0], self._fused_head(self.head)), auxiliary_loss
+
+    def _fused_head(self, head: Head) -> FusedHead:
+        layer = self.adapter.head
+        cache = {} if self._step_cache is None else self._step_cache
+        fused = FusedHead.of(layer.weight, layer.bias, head.soft_cap, self._compiled, cache.get("head"))
+        if fused.prepared_VD is not fused.weight_VD:  # an engine may free the weight itself
+            cache["head"] = fused.prepared_VD
+        return fused
+
+    def _add_auxiliary_loss(self, auxiliary_loss: Tensor | None, inputs_BT: Tensor, part: SequencePart | None) -> None:
+        """Have the training loss carry the auxiliary loss's gradient, though not its value."""
+        if self._routing:
+            auxiliary_loss, loads_LE = self._routing.balance(len(inputs_BT), part)
+            self.metrics.add("experts", loads_LE, load_scalars)
+        if auxiliary_loss is None:
+            return
+        tokens = inputs_BT.numel()
+        self.metrics.add_mean("train/balance_loss", tokens * auxiliary_loss.detach().float(), tokens)
+        weight = 1.0
+        if isinstance(self.adapter.module, PreTrainedModel):  # whose auxiliary loss comes unweighted
+            weight = getattr(self.adapter.module.config, "router_aux_loss_coef", 1.0)
+        summed = weight * (tokens * self._scored_share) * auxiliary_loss.float()  # as the cross-entropy is
+        self.gradient_terms.append(summed - summed.detach())
