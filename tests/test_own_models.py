@@ -159,7 +159,8 @@ def test_the_loss_is_fused_only_where_that_is_provably_the_same(how, simple):
 
 
 def test_what_would_depend_on_the_ranks_is_refused(simple):
-    for how, phrase in (("batch loss", "not a mean over the sequences"), ("running mean", "updates mean")):
+    updates = dict.fromkeys(("running mean", "frozen running mean"), "updates mean")
+    for how, phrase in (updates | {"batch loss": "not a mean over the sequences"}).items():
         status, _, errors = simple(how)
         assert status == 2 and phrase in errors and simple(how, "--allow", "rank-dependent")[0] == 0
     assert simple("skips")[0] == 0 and "does not always run its block layers.0" in simple("skips", "--world-size", 2)[2]

@@ -95,6 +95,8 @@ class Simple(nn.Module):
         self.temperature = nn.Parameter(torch.ones(()))
         self.norm = nn.BatchNorm1d(8) if how == "batch norm" else nn.Identity()
         self.head = nn.Linear(8, len(self.tokens.weight))
+        if how == "frozen running mean":
+            self.mean = nn.Parameter(torch.zeros(1, 8), requires_grad=False)
         if how == "running mean":
             self.register_buffer("mean", torch.zeros(8))
 
@@ -103,8 +105,8 @@ class Simple(nn.Module):
         for layer in self.layers:
             if not (self.how == "skips" and self.training and torch.rand(()) < 0.3):
                 hidden = hidden + layer(hidden)
-        if self.how == "running mean" and self.training and torch.is_grad_enabled():
-            self.mean.lerp_(hidden.detach().mean((0, 1)), 0.1)
+        if hasattr(self, "mean") and self.training and torch.is_grad_enabled():
+            self.mean.data.lerp_(hidden.detach().mean((0, 1)), 0.1)
         if self.how == "reentrant":
             hidden = checkpoint(self.layers[0], hidden, use_reentrant=True)
         if self.how == "peeks":  # which shows only once `leak` has been trained
@@ -121,3 +123,39 @@ class Simple(nn.Module):
             "z loss": lambda: (logits, 1e-4 * logits.logsumexp(-1).square().mean()),
             "batch loss": lambda: (logits, hidden.mean((0, 1)).square().sum()),
         }.get(self.how, lambda: logits)()
+
+
+class LowRankLayer(nn.Module):
+    def __init__(self, width, rank):
+        super().__init__()
+        self.norm = nn.LayerNorm(width).requires_grad_(False)
+        self.base = nn.Linear(width, width).requires_grad_(False)
+        self.down = nn.Linear(width, rank, bias=False) if rank else None
+        self.up = nn.Linear(rank, width, bias=False) if rank else None
+
+    def forward(self, hidden):
+        normed = self.norm(hidden)
+        update = self.base(normed)
+        return hidden + (update + self.up(self.down(normed)) if self.up else update).tanh()
+
+
+class LowRank(nn.Module):
+    """A hand-written LoRA. Its embedding, its head and its first and third blocks are wholly frozen."""
+
+    def __init__(self, vocab_size, width=22, places=32):
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, width).requires_grad_(False)
+        self.layers = nn.ModuleList(LowRankLayer(width, rank) for rank in (0, 3, 0, 3))
+        self.head = nn.Linear(width, vocab_size, bias=False).requires_grad_(False)
+        self.mask = nn.Parameter(torch.full((places, places), -torch.inf).triu(1), requires_grad=False)
+        self.order = nn.Parameter(torch.randperm(width), requires_grad=False)
+        self.frequencies = nn.Parameter(100 * torch.rand(width), requires_grad=False)
+
+    def forward(self, ids):
+        length = ids.size(1)
+        hidden = self.tokens(ids)[..., self.order]
+        hidden = hidden + (torch.arange(length, device=ids.device)[:, None] * self.frequencies).sin()
+        hidden = hidden + self.mask[:length, :length].softmax(-1) @ hidden
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return self.head(hidden)

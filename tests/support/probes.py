@@ -27,7 +27,10 @@ def stored_elements(tensors):
 
 
 class Holdings:
-    """What each rank stores after the second step."""
+    """What each rank stores after a step."""
+
+    def __init__(self, step=2):
+        self.step = step
 
     def install(self, rank):
         def step(original, engine, number, *args):
@@ -37,7 +40,7 @@ class Holdings:
             weights += [p.ds_tensor for p in parameters if hasattr(p, "ds_tensor")]  # ZeRO-3's
             moments = [moment for each in engine.optimizer.moments.values() for moment in each.values()]
             masters = [piece.weight for piece in engine.sharding.pieces.values()]
-            if number == 2:
+            if number == self.step:
                 held = {"weights": weights, "masters": masters, "moments": moments}
                 report("holdings", {name: stored_elements(tensors) for name, tensors in held.items()})
             return result

@@ -52,6 +52,7 @@ def figures_of(plan: Plan, training: TrainingSettings) -> dict[str, Any]:
     obstacles = [f"`tinyds train` would stop: {obstacle}" for obstacle in (too_little_data(plan), refusal) if obstacle]
     return {
         "parameters": size.parameters,
+        "trained_parameters": size.trained_parameters,
         "active_parameters": size.active_parameters,
         "non_embedding_parameters": size.non_embedding_parameters,
         "world_size": plan.batch.ranks,
@@ -65,7 +66,7 @@ def figures_of(plan: Plan, training: TrainingSettings) -> dict[str, Any]:
         "tokens": tokens,
         "flops": plan.flops,
         "epochs": plan.epochs,
-        "tokens_per_parameter": tokens / size.parameters,
+        "tokens_per_parameter": tokens / size.trained_parameters,
         "learning_rate": {name: plan.schedule.learning_rate_at(step) for name, step in landmarks.items()},
         "checkpoint_bytes": estimate.checkpoint_bytes(plan),
         "disk_bytes": estimate.disk_bytes(plan),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tinyds.core.errors import TinydsError
+from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.heartbeat import heartbeat
 from tinyds.data.loader import StepBatch
 from tinyds.data.order import keyed_number
@@ -30,7 +30,7 @@ class StepRules:
     """What every engine needs in order to turn a batch into an update."""
 
     loss: ModelFunction  # summed over the scored tokens of a micro-batch
-    roles: Mapping[str, str]  # each parameter's, which decides its group in the optimizer
+    roles: Mapping[str, str]  # each trained parameter's, which decides its group in the optimizer
     buffers: tuple[str, ...]  # those that are saved
     hyperparameters: Hyperparameters
     precision: str
@@ -136,16 +136,26 @@ class Engine(ABC):
         for name, moment, whole in state:
             heartbeat.beat()  # drawing a large model's first weights takes minutes
             if name in self.sharding.pieces:
-                self._state_of(name)[moment].copy_(self.sharding.pieces[name].of(whole))
+                self._restore_parameter(name, moment, whole)
             else:  # a buffer, whose size may have changed in training
                 buffer = self._runner.model.get_buffer(name)
                 buffer.data = whole.to(buffer, copy=True)
         self._publish_weights()
 
+    def _restore_parameter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
+        piece = self.sharding.pieces[name]
+        if whole.shape != piece.shape:
+            raise UserError(
+                f"{name} has the shape {list(piece.shape)}, but {list(whole.shape)} in the checkpoint. Put the model "
+                "back as it was, or choose another training.output_dir."
+            )
+        if moment is None or name in self.rules.roles:  # a parameter that is frozen now has no use for its moments
+            self._state_of(name)[moment].copy_(piece.of(whole))
+
     def _state_of(self, name: str) -> dict[str | None, torch.Tensor]:
         """This rank's piece of a parameter, under None, and of each of its moments."""
         state: dict[str | None, torch.Tensor] = {None: self.sharding.pieces[name].weight}
-        state.update(self.optimizer.moments[name].items())
+        state.update(self.optimizer.moments.get(name, {}).items())
         return state
 
 

@@ -18,7 +18,7 @@ from tinyds.engines.readout import Reading, Readout
 from tinyds.engines.runner import Runner
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.language_model import LanguageModel
-from tinyds.models.parameters import replace_storage
+from tinyds.models.parameters import replace_storage, trained_parameters
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import DTYPES
 from tinyds.runtime.sharding import Piece
@@ -70,7 +70,7 @@ class _NativeEngine(Engine):
     def _take_gradients(self) -> dict[str, torch.Tensor]:
         """Take this rank's piece of each gradient off its parameter."""
         gradients = {}
-        for name, parameter in self._runner.model.named_parameters():
+        for name, parameter in trained_parameters(self._runner.model).items():
             gradients[name] = self._local(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
             parameter.grad = None
         return gradients
@@ -136,15 +136,16 @@ class FsdpEngine(_NativeEngine):
         mesh = init_device_mesh(world.device.type, (replicas, shard_size), mesh_dim_names=("replica", "shard"))
         self._shard_mesh = mesh["shard"]
         # FSDP2 cannot shard a scalar, so every rank keeps those whole.
-        self._scalars = [parameter for parameter in runner.parameters() if parameter.ndim == 0]
+        scalars = [parameter for parameter in runner.parameters() if parameter.ndim == 0]
+        self._scalars = [scalar for scalar in scalars if scalar.requires_grad]
         options: dict[str, Any] = {
-            "ignored_params": set(self._scalars),
+            "ignored_params": set(scalars),
             "mesh": mesh if replicas > 1 else self._shard_mesh,
             "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         }
         # Memory that is never written takes no room, and FSDP keeps only this rank's rows of it, a block at a time.
         replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape))
-        replace_storage(self._scalars, lambda scalar: torch.empty((), device=world.device))
+        replace_storage(scalars, lambda scalar: torch.empty((), device=world.device))
         # Resharding is for saving memory, so there each block is gathered alone.
         for group in _groups_of_blocks(model.adapter, 0 if reshard_after_forward else _GROUP_PARAMETERS):
             fully_shard(group, reshard_after_forward=reshard_after_forward, **options)

@@ -19,10 +19,11 @@ Model = Any  # a transformers.PreTrainedModel, or any module of the user's
 
 
 class Structure(NamedTuple):
-    """Where a model's parts are, as paths of modules."""
+    """Where a model's parts are, by their paths."""
 
     blocks: tuple[str, ...]
     head: str | None  # the module that makes the logits
+    constants: tuple[str, ...] = ()  # frozen parameters that are no weights, and so are kept as buffers
 
 
 class ForwardResult(NamedTuple):

@@ -22,6 +22,19 @@ def replace_storage(parameters: Iterable[nn.Parameter], make: Callable[[nn.Param
             parameter.data = storage
 
 
+def trained_parameters(model: Model) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def turn_into_buffers(model: Model, names: Iterable[str]) -> None:
+    """As buffers, parameters keep their names and are saved, but no engine shards them or lowers their precision."""
+    for name in names:
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if attribute in module._parameters:  # a shared module has done this under its other name
+            module._buffers[attribute] = module._parameters.pop(attribute).detach()
+
+
 def saved_buffers(model: Model) -> tuple[str, ...]:
     """The names of the buffers that belong in a checkpoint."""
     saved = model.state_dict().keys()
@@ -103,11 +116,13 @@ def _in_inactive_experts(model: Model) -> int:
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int
+    trained_parameters: int  # without the frozen ones
     active_parameters: int  # without the experts that a token is not sent to
     non_embedding_parameters: int
     in_largest_block: int
     outside_blocks: int
     multiplied: int  # weights that each token is multiplied by, counting a shared one for each use
+    multiplied_frozen: int  # those of them that need no gradient
     attention_width: int  # summed over the blocks
 
     @classmethod
@@ -120,22 +135,28 @@ class ModelSize:
         config, blocks = model.config, model.blocks
         everything = set(model.module.parameters())
         head = set(model.head.parameters()) if model.head else set()
+        embeddings = _embeddings(model.module)
         inactive = _in_inactive_experts(model.module)
         in_blocks = [parameter for block in blocks for parameter in block.parameters()]
         if multiplied is None:
             multiplied = count(parameter for parameter in (*in_blocks, *head) if parameter.ndim >= 2) - inactive
+        frozen = {parameter for parameter in everything if not parameter.requires_grad}
+        frozen_matrices = {parameter for parameter in frozen if parameter.ndim >= 2} - (embeddings - head)
+        constants = count(map(model.module.get_buffer, model.structure.constants))
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads) if heads else 0
         return cls(
-            parameters=count(everything),
-            active_parameters=count(everything) - inactive,
-            non_embedding_parameters=count(everything - _embeddings(model.module) - head),
+            parameters=count(everything) + constants,
+            trained_parameters=count(everything - frozen),
+            active_parameters=count(everything) + constants - inactive,
+            non_embedding_parameters=count(everything - embeddings - head) + constants,
             in_largest_block=max((count(block.parameters()) for block in blocks), default=0),
             outside_blocks=count(everything - set(in_blocks)),
             multiplied=multiplied,
+            multiplied_frozen=min(multiplied, count(frozen_matrices)),
             attention_width=width * len(blocks),
         )
 
     def flops_per_token(self, seq_len: int) -> int:
         """FLOPs to train on one token, counted as in the PaLM paper: attention in full, and no recomputation."""
-        return 6 * self.multiplied + 12 * self.attention_width * seq_len
+        return 6 * self.multiplied - 2 * self.multiplied_frozen + 12 * self.attention_width * seq_len

@@ -26,6 +26,7 @@ from tinyds.kernels.attention import Attention
 from tinyds.models.adapter import Model, ModelAdapter, no_logits
 from tinyds.models.config import context_of
 from tinyds.models.experts import routers_of
+from tinyds.models.parameters import trained_parameters
 
 TOKENS = 16
 _FEW_TOKENS = 6
@@ -343,7 +344,7 @@ def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Te
             "engines. Pass use_reentrant=False, or remove the call and set training.gradient_checkpointing=true."
         )
     used = {node.variable for node in nodes if hasattr(node, "variable")}
-    names: dict[nn.Parameter, str] = {parameter: name for name, parameter in model.module.named_parameters()}
+    names = {parameter: name for name, parameter in trained_parameters(model.module).items()}
     kinds_used = {re.sub(r"\d+", "", name) for parameter, name in names.items() if parameter in used}
     return frozenset(name for name in names.values() if re.sub(r"\d+", "", name) not in kinds_used)
 

@@ -16,7 +16,7 @@ from tinyds.models.activations import BytesPerToken, kept_on_a_gpu
 from tinyds.models.adapter import Model, ModelAdapter, Structure
 from tinyds.models.config import ModelConfig, activation_of
 from tinyds.models.effects import fields_being_read
-from tinyds.models.parameters import ModelSize, copies_of, mlp_type_of, roles_of, saved_buffers
+from tinyds.models.parameters import ModelSize, copies_of, mlp_type_of, roles_of, saved_buffers, turn_into_buffers
 from tinyds.models.probe import Traits, probe
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
@@ -64,6 +64,7 @@ class ModelSpec:
     mlp_type: str | None
     size: ModelSize
     shapes: Mapping[str, torch.Size]
+    frozen: frozenset[str]  # the parameters that are not trained
     roles: Mapping[str, str]
     copies: Mapping[str, list[str]]
     buffers: tuple[str, ...]  # those that are saved
@@ -88,6 +89,7 @@ class ModelSpec:
             mlp_type=mlp_type_of(model),
             size=ModelSize.of(model, traits.multiplied),
             shapes={name: parameter.shape for name, parameter in module.named_parameters()},
+            frozen=frozenset(name for name, parameter in module.named_parameters() if not parameter.requires_grad),
             # torch's optimizers pass over a parameter with no gradient. With no weight decay, ours leaves it as it is.
             roles=roles_of(model) | dict.fromkeys(traits.idle_parameters, "vector"),
             copies=copies_of(model),
@@ -105,6 +107,10 @@ class ModelSpec:
     def name(self) -> str:
         return self.config.model_type if self.is_stock else self.class_name
 
+    @property
+    def trained_roles(self) -> dict[str, str]:
+        return {name: role for name, role in self.roles.items() if name not in self.frozen}
+
     @functools.cached_property
     def kept_under_autocast(self) -> BytesPerToken | None:
         """The activations on a GPU with fp32 weights. A user's own code is not run on the meta device to find out."""
@@ -119,7 +125,9 @@ class ModelSpec:
 
     def build(self) -> ModelAdapter:
         """A new copy of the model. A stock one has its parameters on the meta device, and the user's own is whole."""
-        return ModelAdapter(self.builder.build(), self.config, self.structure, self.is_stock)
+        module = self.builder.build()
+        turn_into_buffers(module, self.structure.constants)
+        return ModelAdapter(module, self.config, self.structure, self.is_stock)
 
     def initial_weights(self, seed: int) -> NamedTensors:
         return self.builder.initial_weights(self.build(), seed)

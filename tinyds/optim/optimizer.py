@@ -17,14 +17,15 @@ class Optimizer:
     def __init__(
         self, sharding: Sharding, roles: Mapping[str, str], hyperparameters: Hyperparameters, precision: str
     ) -> None:
+        """`roles` has the parameters that are trained. The others get no state."""
         self._sharding = sharding
         self._hyperparameters = hyperparameters
         self._groups = assign_groups(roles, hyperparameters)
         self._muon = Muon(sharding, hyperparameters.muon_momentum, precision)
         self.updates = 0  # steps that were not skipped, which is what AdamW's bias correction counts
         self.moments = {
-            name: {moment: torch.zeros_like(piece.weight) for moment in _MOMENTS[self._groups[name].algorithm]}
-            for name, piece in sharding.pieces.items()
+            name: {moment: torch.zeros_like(sharding.pieces[name].weight) for moment in _MOMENTS[group.algorithm]}
+            for name, group in self._groups.items()
         }
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """Statistics of one step's gradient, before clipping, summed over the ranks' pieces."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -12,10 +12,11 @@ _CPU_SLICE = 1 << 20  # an embedding's gradient is counted in slices, to keep th
 
 
 class GradientStatistics:
-    def __init__(self, sharding: Sharding, per_layer: bool) -> None:
+    def __init__(self, sharding: Sharding, trained: Collection[str], per_layer: bool) -> None:
         self._sharding = sharding
         self._per_layer = per_layer
-        layers = dict.fromkeys(map(_layer_of, sharding.pieces))
+        layers = dict.fromkeys(map(_layer_of, trained))
+        self._parameters = sum(sharding.pieces[name].shape.numel() for name in trained)
         self._rows = {layer: row for row, layer in enumerate(layers)}
         # For each layer: the count of near-zero gradients, the squared gradient, and the squared weights.
         self.sums = torch.zeros(len(layers), 3, dtype=torch.float64, device=sharding.world.device)
@@ -36,8 +37,7 @@ class GradientStatistics:
     def scalars(self, totals: torch.Tensor) -> dict[str, float]:
         """The statistics by tag, from the `sums` of all ranks added together."""
         near_zero, squared_gradients, squared_weights = totals.T.tolist()
-        parameters = sum(piece.shape.numel() for piece in self._sharding.pieces.values())
-        scalars = {"train/zero_grad_fraction": sum(near_zero) / parameters}
+        scalars = {"train/zero_grad_fraction": sum(near_zero) / self._parameters}
         if self._per_layer:
             for layer, row in self._rows.items():
                 scalars[f"grad_norm/{layer}"] = squared_gradients[row] ** 0.5

@@ -51,20 +51,26 @@ class Workload:
 
     @property
     def weights_bytes(self) -> int:
-        """Of the fp32 master weights, or of one fp32 gradient."""
+        """Of the fp32 master weights."""
         return 4 * self.model.size.parameters
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Of one fp32 gradient. Frozen parameters have none."""
+        return 4 * self.model.size.trained_parameters
 
     @property
     def muon_bytes(self) -> int:
         """Of the fp32 weights that Muon trains."""
         if self.optim != "muon":
             return 0
-        return 4 * sum(shape.numel() for name, shape in self.model.shapes.items() if self.model.roles[name] == "matrix")
+        matrices = [name for name, role in self.model.trained_roles.items() if role == "matrix"]
+        return 4 * sum(self.model.shapes[name].numel() for name in matrices)
 
     @property
     def moments_bytes(self) -> int:
-        """AdamW keeps two values for each weight, and Muon one."""
-        return 2 * self.weights_bytes - self.muon_bytes
+        """AdamW keeps two values for each trained weight, and Muon one."""
+        return 2 * self.gradient_bytes - self.muon_bytes
 
     def memory_bytes(self, layout: Layout, batch: Batch) -> int:
         """The peak on each rank's device. On a CPU that includes offloaded state, and a checkpoint's copy."""
@@ -81,19 +87,20 @@ class Workload:
         """What FSDP2 takes only as a step's last activations go: the gradient's shard, and buffers to reduce it in."""
         if layout.family != "fsdp" or not layout.once_per_step:
             return 0
-        return self.weights_bytes / layout.shard_size + 3 * self._gathered_bytes
+        return self.gradient_bytes / layout.shard_size + 3 * self._gathered_bytes
 
     def state_bytes(self, layout: Layout, batch: Batch) -> float:
         """A rank's weights, gradients and optimizer state, with the exchanges' buffers that last through the passes."""
         size, width, ranks = self.model.size, self.working_width, batch.ranks
         working = width * size.parameters
-        bucket = width * min(_BUCKET_ELEMENTS, size.parameters)
-        for_optimizer = 2 * self.weights_bytes + self.moments_bytes  # master weights, their gradient, and the moments
+        working_gradient = width * size.trained_parameters
+        bucket = width * min(_BUCKET_ELEMENTS, size.trained_parameters)
+        for_optimizer = self.weights_bytes + self.gradient_bytes + self.moments_bytes
         if layout.family == "ddp":
             return for_optimizer + (working if width < 4 else 0)
 
         accumulates_whole = layout.once_per_step and batch.accumulation > 1
-        totals = self.weights_bytes if accumulates_whole else 0
+        totals = self.gradient_bytes if accumulates_whole else 0
         if layout.family == "fsdp" and layout.once_per_step:
             return (self.weights_bytes + self.moments_bytes) / layout.shard_size + working + totals
         if layout.family == "fsdp":
@@ -102,9 +109,9 @@ class Workload:
         is_offloaded = self.on_gpu and layout.engine.endswith("offload")
         common = bucket + totals + (0 if is_offloaded else for_optimizer / ranks)
         if layout.family == "z3":
-            return common + 2 * working / ranks + 2 * self._gathered_bytes
-        whole_gradient = working if layout.family == "z1" or accumulates_whole else 0
-        reduced_gradient = self.weights_bytes / ranks if layout.family == "z2" else 0
+            return common + (working + working_gradient) / ranks + 2 * self._gathered_bytes
+        whole_gradient = working_gradient if layout.family == "z1" or accumulates_whole else 0
+        reduced_gradient = self.gradient_bytes / ranks if layout.family == "z2" else 0
         return common + working + whole_gradient + reduced_gradient
 
     def activation_bytes(self, layout: Layout, batch: Batch) -> float:
@@ -192,6 +199,7 @@ class Workload:
     def _state_exchanged_bytes(self, layout: Layout, batch: Batch) -> int:
         others = _others_share(layout.shard_size)
         working = self.working_width * self.model.size.parameters
+        trained = self.working_width * self.model.size.trained_parameters
         exchanges = 1 if layout.once_per_step else batch.accumulation
         # gloo, which CPUs use, does a reduce-scatter as a whole all-reduce.
         reduce_scatter = others if self.on_gpu else 2 * others
@@ -201,19 +209,19 @@ class Workload:
             muon = _others_share(self.machine.ranks_per_node) * self.muon_bytes
 
         if layout.family == "ddp":  # an all-reduce
-            return int(2 * _others_share(batch.ranks) * self.weights_bytes + muon)
+            return int(2 * _others_share(batch.ranks) * self.gradient_bytes + muon)
         if layout.family in ("z1", "z2"):  # an all-reduce of the gradients, and an all-gather of the weights
             reductions = 1 if layout.family == "z1" else exchanges
-            return int((2 * reductions + 1) * others * working + muon)
+            return int((2 * reductions + 1) * others * trained + muon)
 
         # A block is gathered for the forward pass and, unless it is kept whole, again for the backward pass.
         in_blocks = working - self.working_width * self.model.size.outside_blocks
         if layout.family == "z3":  # which keeps the last blocks, as far as its prefetching reaches
             gathered_twice = max(0, in_blocks - self.working_width * _BUCKET_ELEMENTS)
-            return int(exchanges * (others * (working + gathered_twice) + reduce_scatter * working) + muon)
+            return int(exchanges * (others * (working + gathered_twice) + reduce_scatter * trained) + muon)
         gathers = others * (working if layout.once_per_step else working + in_blocks)
-        between_replicas = 2 * _others_share(batch.ranks // layout.shard_size) * self.weights_bytes / layout.shard_size
-        return int(exchanges * (gathers + reduce_scatter * self.weights_bytes) + between_replicas + muon)
+        between_replicas = 2 * _others_share(batch.ranks // layout.shard_size) * self.gradient_bytes / layout.shard_size
+        return int(exchanges * (gathers + reduce_scatter * self.gradient_bytes) + between_replicas + muon)
 
 
 def _others_share(ranks: int) -> float:

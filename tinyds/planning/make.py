@@ -72,7 +72,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     check_splitting(training.sequence_parallel_size, machine.ranks, model, data)
 
     size, width = model.size, model.config.hidden_size
-    budget = token_budget(training, data.samples * seq_len, size.parameters, size.flops_per_token(seq_len))
+    budget = token_budget(training, data.samples * seq_len, size.trained_parameters, size.flops_per_token(seq_len))
     config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)
     config = recipe.with_chat_batch(config, data.samples)
     kept = _batch_to_keep(saved, model, start)

@@ -184,7 +184,7 @@ class Plan:
         loss = functools.partial(total_loss, self.loss)
         return StepRules(
             loss,
-            self.model.roles,
+            self.model.trained_roles,
             self.model.buffers,
             self.optimizer,
             self.execution.precision,

@@ -42,15 +42,18 @@ class CheckpointWriter:
         world: World,
         metadata_files: Mapping[str, bytes],
         copies: Mapping[str, list[str]],
-        buffers: Collection[str],
+        untrained: Collection[str],
         keep: int | None,
         storage: RunStorage,
     ) -> None:
-        """`copies` gives the other names under which a parameter is stored, and `keep` is save_total_limit."""
+        """`copies` gives the other names under which a parameter is stored, and `keep` is save_total_limit.
+
+        `untrained` are the buffers and the frozen parameters.
+        """
         self._directory = directory
         self.metadata_files = metadata_files
         self._copies = copies
-        self._buffers = set(buffers)
+        self._untrained = {name for each in untrained for name in (each, *copies.get(each, ()))}
         self._keep = keep
         self._storage = storage
         self._world = world.for_saves()
@@ -107,7 +110,7 @@ class CheckpointWriter:
 
     def _write_share(self, folder: Path, weights: Tensors, moments: Tensors, step: int) -> _WrittenShare:
         for name, tensor in (weights | moments).items():
-            if name in self._buffers or not tensor.numel():  # a buffer may be a mask that holds infinities
+            if name in self._untrained or not tensor.numel():  # which may be a mask that holds infinities
                 continue
             # In NumPy: torch would give this thread an OpenMP team, whose mere presence slows training on a CPU.
             if not np.isfinite([tensor.numpy().min(), tensor.numpy().max()]).all():

@@ -58,7 +58,7 @@ class Meter:
         """What should observe a step's gradient. That costs a pass over it, so only logged steps are observed."""
         if not self._plan.logs_at(step):
             return None
-        return GradientStatistics(self._engine.sharding, self._plan.logging.log_layer_norms)
+        return GradientStatistics(self._engine.sharding, self._engine.rules.roles, self._plan.logging.log_layer_norms)
 
     def record(self, result: StepResult) -> None:
         """Count a step. Raises once too many in a row have been skipped."""

@@ -102,7 +102,8 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
 
 def _own_shapes(plan: Plan) -> dict[str, list[int]]:
     """A stock model's shapes follow from its config, so only those of the user's own are recorded."""
-    return {} if plan.model.is_stock else {name: list(shape) for name, shape in plan.model.shapes.items()}
+    model = plan.model
+    return {} if model.is_stock else {name: list(model.shapes[name]) for name in model.trained_roles}
 
 
 def _parameter_changes(before: dict[str, list[int]], now: dict[str, list[int]]) -> list[str]:

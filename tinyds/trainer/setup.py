@@ -137,8 +137,9 @@ def build_loop(
         lambda: files_for_run(data.corpus.primary, plan.model.settings.pretrained, checkpoint)
     )
     files = metadata_files(plan.model, data.seq_len, tokenizer_files)
+    untrained = {*plan.model.buffers, *plan.model.frozen}
     writer = CheckpointWriter(
-        folder.checkpoints, world, files, plan.model.copies, plan.model.buffers, plan.saving.save_total_limit, storage
+        folder.checkpoints, world, files, plan.model.copies, untrained, plan.saving.save_total_limit, storage
     )
     return Loop(
         plan=plan,

@@ -44,6 +44,8 @@ def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[s
     size = f"{model.size.parameters:,} parameters ({abbreviated(model.size.non_embedding_parameters)} non-embedding)"
     if model.size.active_parameters < model.size.parameters:
         size += f", {abbreviated(model.size.active_parameters)} active for each token"
+    if model.size.trained_parameters < model.size.parameters:
+        size += f", {abbreviated(model.size.trained_parameters)} trained"
     sources = ", ".join(str(folder.path) for folder in corpus.folders)
     data_tokens = sum(len(stream) for stream in corpus.train)
     data_ranks = counted(batch.data_ranks, "rank")
@@ -110,7 +112,7 @@ def _model_features(plan: Plan) -> list[str]:
 def _structure_features(model: ModelSpec) -> list[str]:
     if model.is_stock:
         return []
-    blocks, head = model.structure
+    blocks, head = model.structure.blocks, model.structure.head
     span = f" ({' to '.join(dict.fromkeys([blocks[0], blocks[-1]]))})" if blocks else ""
     return [f"{counted(len(blocks), 'block')}{span}", f"output head `{head}`" if head else "no head found"]
 

@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO, through its public interface. It shards, reduces, unscales and clips; the update itself is ours."""
 
+import math
 import os
 from collections import defaultdict
 
@@ -21,7 +22,7 @@ from tinyds.engines.zero.internals import (
     gradients_reduced_as_they_appear,
 )
 from tinyds.models.language_model import LanguageModel
-from tinyds.models.parameters import replace_storage
+from tinyds.models.parameters import replace_storage, trained_parameters
 from tinyds.optim.statistics import GradientStatistics
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import DTYPES
@@ -65,7 +66,7 @@ class ZeroEngine(Engine):
                 deepspeed.utils.set_z3_leaf_module(block, True)
             deepspeed.zero.Init(module=runner, config_dict_or_path=config, dtype=dtype)
             runner.to(world.device)  # moves the buffers
-        adapter = OptimizerAdapter(runner.parameters(), self._update_partition)
+        adapter = OptimizerAdapter(trained_parameters(runner).values(), self._update_partition)
         with gradients_reduced_as_they_appear():
             self._deepspeed, zero_optimizer, *_ = deepspeed.initialize(model=runner, optimizer=adapter, config=config)
         self._internals = ZeroInternals(zero_optimizer, zero.stage, world.rank)
@@ -75,6 +76,13 @@ class ZeroEngine(Engine):
             self._layout[location.partition][name] = location.in_partition
         for partition in self._layout:
             partition.detach().zero_()  # for the padding between the pieces, which nothing else writes
+        # DeepSpeed has a frozen parameter only in the working precision. Checkpoints take its exact value from here.
+        masters = next(iter(self._layout))
+        self._frozen = {
+            name: _even_piece(shape, masters.device, world)
+            for name, shape in self._shapes.items()
+            if name not in rules.roles
+        }
         self._once_per_step = once_per_step
         self._accumulation_dtype = DTYPES[zero.accumulation_precision]
         # These belong to the step in progress. DeepSpeed calls back for the update, so they cannot be arguments.
@@ -84,7 +92,7 @@ class ZeroEngine(Engine):
 
     def _locations(self) -> dict[str, Location]:
         locations = {}
-        for name, parameter in self._runner.model.named_parameters():
+        for name, parameter in trained_parameters(self._runner.model).items():
             location = self._internals.locate(parameter, self._shapes[name].numel())
             if location is None:
                 raise weights_moved(name)
@@ -92,10 +100,17 @@ class ZeroEngine(Engine):
         return locations
 
     def _pieces(self) -> dict[str, Piece]:
-        return {
-            name: Piece(self._shapes[name], start, partition.detach()[in_partition])
-            for name, (partition, in_partition, start) in self._locations().items()
-        }
+        pieces = dict(self._frozen)
+        for name, (partition, in_partition, start) in self._locations().items():
+            pieces[name] = Piece(self._shapes[name], start, partition.detach()[in_partition])
+        return {name: pieces[name] for name in self._shapes}
+
+    def _restore_parameter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
+        super()._restore_parameter(name, moment, whole)
+        if moment is None and name in self._frozen:  # which `_publish_weights` does not reach
+            parameter = self._runner.model.get_parameter(name)
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # it does nothing below stage 3
+                parameter.copy_(whole)
 
     def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
         self._learning_rate = learning_rate
@@ -143,3 +158,10 @@ class ZeroEngine(Engine):
             del os.environ["LOCAL_RANK"]
         else:
             os.environ["LOCAL_RANK"] = self._local_rank
+
+
+def _even_piece(shape: torch.Size, device: torch.device, world: World) -> Piece:
+    """New storage for this rank's equal share of a parameter."""
+    per_rank = math.ceil(shape.numel() / world.size)
+    start = min(shape.numel(), world.rank * per_rank)
+    return Piece(shape, start, torch.zeros(min(per_rank, shape.numel() - start), device=device))

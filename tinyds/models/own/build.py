@@ -27,7 +27,7 @@ from tinyds.models.own.code import Factory, ModelCode, users_traceback
 from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in
 from tinyds.models.own.sources import imports_being_run
 from tinyds.models.own.structure import adapt_own
-from tinyds.models.parameters import saved_buffers
+from tinyds.models.parameters import saved_buffers, trained_parameters
 from tinyds.models.pretrained import load_into
 from tinyds.models.spec import Builder, NamedTensors
 
@@ -73,8 +73,8 @@ class OwnBuilder(Builder):
             raise UserError(f"{self.code.reference} gave a {type(model).__name__}. It must give a torch.nn.Module.")
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             raise UserError(f"{self.code.reference} has lazy layers. State their sizes.")
-        _make_frozen_parameters_buffers(model.to("cpu").float())
-        if not list(model.parameters()):
+        model.to("cpu").float()
+        if not trained_parameters(model):
             raise UserError(f"{self.code.reference} has no parameters that can be trained.")
         if model.train() is not model:
             raise UserError(f"the train method of {type(model).__name__} must return self, as nn.Module's does.")
@@ -206,17 +206,8 @@ def _seeded(seed: int) -> Iterator[None]:
 
 @torch.no_grad()
 def _disturb(model: Model) -> None:
-    """Move every weight off its initial value. A zero or a one there can hide what the trained model will do."""
+    """Move every trained weight off its initial value. A zero or a one there can hide what the model will do."""
     generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
+    for parameter in trained_parameters(model).values():
         scale = 0.5 / math.sqrt(parameter.size(-1)) if parameter.ndim >= 2 and parameter.numel() else 0.1
         parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=scale)
-
-
-def _make_frozen_parameters_buffers(model: nn.Module) -> None:
-    """As buffers they keep their names and are saved, but no engine shards them and no optimizer has state for them."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if not parameter.requires_grad:
-                del module._parameters[name]
-                module._buffers[name] = parameter.detach()

@@ -12,6 +12,7 @@ from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
 from tinyds.models.adapter import Model, ModelAdapter, Structure, run_module
 from tinyds.models.config import context_of
+from tinyds.models.parameters import turn_into_buffers
 from tinyds.models.probe import TOKENS, modules_called, random_tokens
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -21,13 +22,17 @@ def adapt_own(
     module: Model, settings: ModelSettings, arguments: Mapping[str, Any], vocabulary: int, seq_len: int
 ) -> ModelAdapter:
     """Run a module on the first `vocabulary` ids. `seq_len` is the length that is wanted of it."""
+    sums_before = _sums_of_frozen(module)
     context = context_of(module.config) if isinstance(module, PreTrainedModel) else None
     if context is None:
         longest = _longest_sequence(module, seq_len, arguments)
         context = longest if longest < seq_len else None
     tokens_BT = random_tokens(vocabulary, min(TOKENS, context or seq_len))
     scored_ids = _check_shape(module, tokens_BT, vocabulary)
+    constants = _constants(module, tokens_BT, sums_before)
+    turn_into_buffers(module, constants)
     structure = _find_structure(module, tokens_BT, settings.blocks_module, settings.head_module)
+    structure = structure._replace(constants=constants)
     return ModelAdapter(module, _config_of(module, structure, scored_ids, context), structure, is_stock=False)
 
 
@@ -71,6 +76,33 @@ def _check_shape(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> int:
                 f"but the data's vocabulary has {vocabulary:,}. Have it take a vocab_size argument, which tinyds gives."
             )
     return logits.size(2)
+
+
+def _constants(module: Model, tokens_BT: torch.Tensor, sums_before: Mapping[str, float]) -> tuple[str, ...]:
+    """The frozen parameters that a sharded engine would spoil, because they are not a layer's weights.
+
+    Those are integers, anything that a forward pass writes to, and vectors such as RoPE's frequencies, which 16 bits
+    would blur.
+    """
+    if not sums_before:
+        return ()
+    run_module(module.train(), tokens_BT)
+    constants = []
+    for name, total in _sums_of_frozen(module).items():
+        parameter = module.get_parameter(name)
+        is_a_weight = parameter.is_floating_point() and (parameter.ndim >= 2 or name.endswith(("weight", "bias")))
+        if not is_a_weight or total != sums_before.get(name):
+            constants.append(name)
+    return tuple(constants)
+
+
+def _sums_of_frozen(module: Model) -> dict[str, float]:
+    """A figure for each frozen parameter that changes when it is written to, even through `.data`."""
+    sums = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if not parameter.requires_grad:
+            sums[name] = parameter.nan_to_num(posinf=0, neginf=0).sum(dtype=torch.float64).item()
+    return sums
 
 
 def _config_of(model: Model, structure: Structure, scored_ids: int, context: int | None) -> Any:
