@@ -15,8 +15,7 @@ from support.runs import checkpoint, curve, saved_steps, settings, start, words
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tinyds
-from tinyds.data.order import SampleOrder
-from tinyds.data.position import DataPosition
+from tinyds.data.order import DataPosition, SampleOrder
 
 SIZES = {"a": 17, "b": 40, "c": 5}
 

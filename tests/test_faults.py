@@ -260,7 +260,7 @@ def test_a_run_folder_that_the_ranks_do_not_share_is_noticed_at_start_up(data, t
     nodes = [tmp_path / "node0", tmp_path / "node1"]
     for node in nodes:
         node.mkdir()
-    soon = faults.Constant("tinyds.runs.shared_disk", "PATIENCE_SECONDS", 0)
+    soon = faults.Constant("tinyds.runs.run_folder", "PATIENCE_SECONDS", 0)
     Job("train", *words(settings(data, "run")), ranks=2, folders=nodes, faults=[soon]).fail(2, "all nodes share")
 
 

@@ -16,7 +16,7 @@ from support.jobs import Job, free_port, wait_until
 from support.runs import curve, rows, saved_steps, settings, start, words
 
 import tinyds
-from tinyds.runtime.stall import judge, message
+from tinyds.runtime.stall import judge
 from tinyds.runtime.stall.judge import Judge, RankReport, Stall
 
 LIMIT = 2  # seconds
@@ -261,5 +261,5 @@ def test_computing_at_start_up_is_progress_for_a_while_but_only_on_the_rank_that
 def test_many_ranks_at_one_place_are_listed_once():
     reports = {rank: RankReport("", activity="in step 3", stack=["  waiting"]) for rank in range(64)}
     reports[9] = reports[9]._replace(stack=[])
-    waiting, _, hung = message.whereabouts(reports).splitlines()
+    waiting, _, hung = judge.whereabouts(reports).splitlines()
     assert waiting.startswith("ranks 0-8, 10-63, in step 3") and hung.startswith("rank 9, in step 3: it gave no stack")

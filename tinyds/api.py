@@ -265,7 +265,7 @@ def generate(
         writer = _text_writer(model, max_new_tokens, temperature, top_k, top_p, seed, best, trust_remote_code, allow)
         if not chat:
             return writer.continue_prompt(str(prompt), show)
-        from tinyds.inference.chat import Chatter, messages_of
+        from tinyds.inference.generate import Chatter, messages_of
 
         messages = messages_of(prompt, system)
         return Chatter(writer).answer(messages, show)
@@ -275,7 +275,7 @@ def converse(questions: Iterable[str], on_text: Callable[[str], None], system: s
     """Hold a conversation, for `tinyds generate --chat`. `flags` are the arguments of `_text_writer`."""
     with quiet_libraries():
         writer = _text_writer(**flags)
-        from tinyds.inference.chat import Chatter
+        from tinyds.inference.generate import Chatter
 
         Chatter(writer).converse(system, questions, on_text)
 

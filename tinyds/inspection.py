@@ -13,9 +13,7 @@ from tinyds.core.files import inside
 from tinyds.data.manifest import MANIFEST
 from tinyds.data.packed import PackedFolder
 from tinyds.data.stored import fetch_metadata
-from tinyds.runs.checkpoint import OPTIMIZER_PREFIX, STATE, Checkpoint
-from tinyds.runs.checksums import CHECKSUMS, Damaged
-from tinyds.runs.final import FinalModel
+from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, Checkpoint, Damaged, FinalModel
 from tinyds.runs.locate import final_model_at, run_of
 from tinyds.runs.metrics import read_metrics
 from tinyds.runs.retention import best_step
@@ -24,7 +22,7 @@ from tinyds.runs.stored import fetch_saved
 from tinyds.storage.bucket import Bucket
 from tinyds.storage.urls import storage_url, with_urls
 from tinyds.sweeps.folder import LOG, SweepFolder
-from tinyds.tokenization.chat.decoding import decoded_conversations
+from tinyds.tokenization.chat.marks import decoded_conversations
 
 
 def local_copy(name: str) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 from tinyds.core import console, formatting
 from tinyds.core.formatting import shown
 from tinyds.preprocess.display import removed_and_allowed
-from tinyds.tokenization.chat.decoding import SCORED_MARKS, with_scored_text_marked
+from tinyds.tokenization.chat.marks import SCORED_MARKS, with_scored_text_marked
 
 Facts = dict[str, Any]
 _MOST_SIDE_BY_SIDE = 3

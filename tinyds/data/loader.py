@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from tinyds.data.in_use import marked_in_use
-from tinyds.data.order import SampleOrder
+from tinyds.data.order import DataPosition, SampleOrder
 from tinyds.data.packed import Corpus, TokenStream
-from tinyds.data.position import DataPosition
 from tinyds.data.shard_file import FileStamp
 from tinyds.runtime.distributed import World, use_device
 from tinyds.tokenization.chat import marks

@@ -3,17 +3,18 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from transformers.pytorch_utils import Conv1D
 
 from tinyds.data.loader import StepBatch
 from tinyds.engines.base import Engine, StepRules
-from tinyds.engines.casts import weights_cast
 from tinyds.engines.readout import Reading, Readout
 from tinyds.engines.runner import Runner
 from tinyds.models.adapter import ModelAdapter
@@ -24,6 +25,8 @@ from tinyds.runtime.hardware import DTYPES
 from tinyds.runtime.sharding import Piece
 
 _GROUP_PARAMETERS = 25e6  # each FSDP group costs the host time in every micro-batch, and a small message is a slow one
+
+_FIRST_IN_LINE = 2**63
 
 
 class _NativeEngine(Engine):
@@ -198,3 +201,31 @@ def _groups_of_blocks(model: ModelAdapter, parameters_per_group: float) -> Itera
         if sum(parameter.numel() for member in group for parameter in member.parameters()) >= parameters_per_group:
             yield group
             group = []
+
+
+@contextlib.contextmanager
+def weights_cast(modules: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    """Put a cast copy in place of the weight of each linear layer, and of the experts, among `modules`.
+
+    That casts them once a step, where autocast would do it in every forward pass. Each copy stays joined to its
+    parameter in the graph, so gradients still add up there, in fp32.
+    """
+    originals: dict[tuple[nn.Module, str], Any] = {
+        (module, name): parameter
+        for module in modules
+        for name, parameter in module.named_parameters(recurse=False)
+        if (type(module) in (nn.Linear, Conv1D) and name == "weight") or type(module).__name__.endswith("Experts")
+    }
+    copies = {weight: weight.to(dtype) for weight in dict.fromkeys(originals.values())}
+    for copy in copies.values():
+        # Autograd runs its oldest nodes last. Left so, every gradient would wait in memory until the end of the
+        # backward pass, and DDP could overlap no exchange with it.
+        if copy.grad_fn:
+            copy.grad_fn._set_sequence_nr(_FIRST_IN_LINE)
+    try:
+        for (module, name), weight in originals.items():
+            module._parameters[name] = copies[weight]
+        yield
+    finally:
+        for (module, name), weight in originals.items():
+            module._parameters[name] = weight

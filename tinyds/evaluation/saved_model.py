@@ -9,10 +9,9 @@ from tinyds.config.schema import DataSettings
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.boundaries import document_start_id
 from tinyds.data.checks import sequence_length, tokenizer_of
 from tinyds.data.loader import Batcher
-from tinyds.data.packed import Corpus
+from tinyds.data.packed import Corpus, document_start_id
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
 from tinyds.engines.runner import Inference, Runner

@@ -12,9 +12,8 @@ from unittest import mock
 from transformers import PreTrainedConfig
 
 from tinyds.core.formatting import shown
-from tinyds.models.config import CONTEXT_FIELDS, ModelConfig, fields_of
+from tinyds.models.config import CONTEXT_FIELDS, ROPE, ModelConfig, fields_of
 from tinyds.models.experts import EXPERT_COUNTS
-from tinyds.models.fields import ROPE
 
 # These matter to tinyds, to generation or to the initial weights, even if building and running the model reads none.
 _READ_ELSEWHERE = (

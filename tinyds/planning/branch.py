@@ -8,9 +8,8 @@ from tinyds.config.resolve import Config
 from tinyds.config.schema import TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.position import DataPosition
-from tinyds.models.config import CONTEXT_FIELDS
-from tinyds.models.fields import ROPE
+from tinyds.data.order import DataPosition
+from tinyds.models.config import CONTEXT_FIELDS, ROPE
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
 from tinyds.planning.plan import DataPlan, Start

@@ -1,12 +1,19 @@
-"""Checks that the data suits the model and the batch."""
+"""Checks that the data, the held-out sets and the ranks suit the model and the batch."""
+
+import shlex
+from collections.abc import Sequence
 
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.boundaries import undivided_folders
-from tinyds.data.checks import check_blocks_stay_whole
+from tinyds.data.checks import check_blocks_stay_whole, has_ids_of
+from tinyds.data.packed import Corpus, PackedFolder, TokenStream, undivided_folders
 from tinyds.models.checks import check_conversations_stay_apart
 from tinyds.models.spec import ModelSpec
+from tinyds.models.split_trial import obstacle_to_splitting
 from tinyds.planning.plan import DataPlan, Plan
+from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, same_tokenizer
+
+_SPLITS = ("validation", "test", "train")  # the first of these that a folder has is scored
 
 
 def check_data(data: DataPlan, model: ModelSpec) -> None:
@@ -79,3 +86,62 @@ def too_little_data(plan: Plan) -> str | None:
         f"the training data holds {plan.data.samples:,} sequence(s) of {plan.data.seq_len:,} tokens, too few for one "
         f"batch of {plan.batch.size:,}. Pack more text, or lower training.global_batch_size or data.seq_len."
     )
+
+
+def held_out_streams(paths: Sequence[str], corpus: Corpus, tokenizer: Tokenizer) -> dict[str, TokenStream]:
+    """The split to score in each folder, under a name that no other folder and no source of a mixture has."""
+    sources = corpus.streams("validation") if len(corpus.folders) > 1 else {}
+    folders = {folder.path.resolve(): folder for folder in map(PackedFolder, paths)}
+    for source in sources.values():  # which is scored already
+        folders.pop(source.folder.path.resolve(), None)
+    names = [path.name for path in folders]
+    streams: dict[str, TokenStream] = {}
+    for number, (name, folder) in enumerate(zip(names, folders.values(), strict=True), 1):
+        folder.require_intact()
+        _require_same_ids(folder, corpus.primary, tokenizer)
+        distinct = f"{name}-{number}" if names.count(name) > 1 else name
+        while distinct in sources or distinct in streams:
+            distinct += "-eval"
+        streams[distinct] = _untrained_split(folder, corpus)
+    return streams
+
+
+def _require_same_ids(folder: PackedFolder, training: PackedFolder, tokenizer: Tokenizer) -> None:
+    if not (has_ids_of(training, folder) and same_tokenizer(tokenizer, open_tokenizer(folder.tokenizer_path))):
+        raise UserError(
+            f"{folder.path}, in data.eval_path, was packed with another tokenizer than {training.path}. Pack it again: "
+            f"tinyds prep YOUR_TEXT --tokenizer {shlex.quote(str(training.tokenizer_path))} --out NEW_FOLDER"
+        )
+
+
+def _untrained_split(folder: PackedFolder, corpus: Corpus) -> TokenStream:
+    split = next(filter(folder.has, _SPLITS), _SPLITS[0])
+    stream = folder.stream(split)
+    trained_on = {shard.sha256 for source in corpus.train for shard in source.folder.manifest.splits["train"].shards}
+    if any(shard.sha256 in trained_on for shard in folder.manifest.splits[split].shards):
+        raise UserError(
+            f"{folder.path}, in data.eval_path, is not held out: data.path trains on the tokens of its {split} split. "
+            "Give another folder, or pack this one with a validation split of its own."
+        )
+    return stream
+
+
+def check_splitting(size: int, ranks: int, model: ModelSpec, data: DataPlan) -> None:
+    """Refuse a split over `size` ranks that does not fit the job, or that would change the model's results."""
+    if size == 1:
+        return
+    if ranks % size:
+        raise UserError(
+            f"training.sequence_parallel_size {size} must divide the {ranks} rank(s). Run on a multiple of {size} "
+            "ranks (`tinyds plan` takes --world-size), or set training.sequence_parallel_size=1."
+        )
+    if data.seq_len < size:
+        raise UserError(
+            f"a sequence of {data.seq_len} token(s) cannot be split over {size} ranks. Lower "
+            "training.sequence_parallel_size, or raise data.seq_len."
+        )
+    if obstacle := obstacle_to_splitting(model, data.seq_len, size, data.corpus.primary.manifest.vocab_size):
+        raise UserError(
+            f"training.sequence_parallel_size cannot split the sequences of this {model.name} model, because "
+            f"{obstacle}. Set it to 1, or choose an architecture such as llama, qwen3 or gpt2, with sdpa attention."
+        )

@@ -12,9 +12,8 @@ from tinyds.config.resolve import LENGTH_KEYS, Config
 from tinyds.config.schema import TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.boundaries import document_start_id
 from tinyds.data.checks import sequence_length, tokenizer_of
-from tinyds.data.packed import Corpus
+from tinyds.data.packed import Corpus, document_start_id
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
 from tinyds.losses.cross_entropy import cross_entropy
@@ -22,12 +21,11 @@ from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.planning import branch, checks, fitting, recipe
+from tinyds.planning.checks import check_splitting, held_out_streams
 from tinyds.planning.context import with_trained_context
-from tinyds.planning.held_out import held_out_streams
 from tinyds.planning.layout import Layout, Workload
 from tinyds.planning.model import plan_model, require_trust_in_a_record
 from tinyds.planning.plan import DERIVED, SETTINGS_PARTS, DataPlan, Plan, Start, layout_engine, usable_context
-from tinyds.planning.splitting import check_splitting
 from tinyds.runs.locate import branch_point, state_so_far
 from tinyds.runs.state import TrainerState
 from tinyds.runtime.hardware import Machine, choose_precision

@@ -10,9 +10,8 @@ from tinyds.core.errors import UserError
 from tinyds.data.manifest import Manifest
 from tinyds.data.packed import PackedFolder
 from tinyds.models.checks import check_models_tokenizer
-from tinyds.models.config import ModelConfig, fields_of, model_config, recorded_config
+from tinyds.models.config import ModelConfig, field_names, fields_of, model_config, recorded_config
 from tinyds.models.effects import ineffective
-from tinyds.models.fields import field_names
 from tinyds.models.files import check_class, needs_trust
 from tinyds.models.own.build import OwnBuilder, config_class_of
 from tinyds.models.own.code import ModelCode, is_importable, load_code

@@ -16,8 +16,8 @@ import torch
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
 from tinyds.config.schema import TrainingSettings
+from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
-from tinyds.data.position import DataPosition
 from tinyds.data.task_tokens import EncodedTask
 from tinyds.engines.base import StepRules
 from tinyds.kernels.attention import Attention

@@ -13,7 +13,7 @@ from tinyds.core.console import console, say, show_facts, show_table, warn
 from tinyds.core.formatting import counted, duration, size
 from tinyds.data.manifest import ChatManifest, Manifest
 from tinyds.preprocess.job import PrepResult
-from tinyds.tokenization.chat.decoding import SCORED_MARKS
+from tinyds.tokenization.chat.marks import SCORED_MARKS
 
 _SECONDS_BETWEEN_LINES = 10
 _REMOVED = {"held_out": "from train, as also held out", "in_test": "from validation, as also in the test split"}

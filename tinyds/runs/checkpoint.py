@@ -1,21 +1,97 @@
-"""One checkpoint: a `transformers` folder in fp32, with optimizer state, trainer state and checksums beside it."""
+"""A checkpoint and a final model: `transformers` folders in fp32, whose files are listed in checksums.sha256.
+
+A checkpoint also has the optimizer's state and the trainer's. `sha256sum -c` reads the list.
+"""
 
 import contextlib
+import fnmatch
+import hashlib
 import json
-from collections.abc import Collection, Iterator
+import re
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 
 from tinyds import migrations
-from tinyds.core.errors import UserError
-from tinyds.core.files import inside, unused_path
-from tinyds.runs.checksums import CHECKSUMS, Damaged, damage_to, fetch_missing, read_checksums
+from tinyds.core.errors import TinydsError, UserError
+from tinyds.core.files import flush_to_disk, inside, sha256_of, unused_path, write_files
 from tinyds.runs.state import FORMAT_VERSION, TrainerState
+from tinyds.storage.mirror import fetch_again, fetch_rest
+from tinyds.storage.urls import url_of
+
+CHECKSUMS = "checksums.sha256"
+_LINE = re.compile(r"([0-9a-f]{64})  ((?:\w+/)*[^/\\\x00-\x1f]+)\n")
 
 STATE = "trainer_state.json"
 OPTIMIZER_PREFIX = "optimizer"
+
+LAST_ENTRY = "config.json"
+_WEIGHTS = "model*.safetensors*"
+# People edit these on purpose, for example to add a chat template. A change to one is named, but stops nothing.
+_EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+class Damaged(TinydsError):
+    """A stored file is missing, or is not what was written."""
+
+
+def checksums_file(checksums: Mapping[str, str], last: str) -> bytes:
+    """The file's content. It ends with the entry `last`, so that a reader can tell if it was cut short."""
+    names = sorted(checksums, key=lambda name: (name == last, name))
+    return "".join(f"{checksums[name]}  {name}\n" for name in names).encode()
+
+
+def parse_checksums(content: bytes, last: str) -> dict[str, str]:
+    """Raises ValueError if the file is damaged."""
+    lines = content.decode("utf-8", "replace").splitlines(keepends=True)
+    entries = [match for line in lines if (match := _LINE.fullmatch(line))]
+    if not entries or len(entries) < len(lines) or entries[-1][2] != last:
+        raise ValueError(f"{CHECKSUMS} is damaged")
+    return {entry[2]: entry[1] for entry in entries}
+
+
+def read_checksums(folder: Path, last: str) -> dict[str, str]:
+    try:
+        return _read_checksums(folder, last)
+    except Damaged:
+        if not fetch_again(folder, CHECKSUMS):
+            raise
+    return _read_checksums(folder, last)
+
+
+def _read_checksums(folder: Path, last: str) -> dict[str, str]:
+    try:
+        return parse_checksums(inside(folder, CHECKSUMS).read_bytes(), last)
+    except FileNotFoundError:
+        raise Damaged(f"{folder / CHECKSUMS} is missing") from None
+    except ValueError:
+        raise Damaged(f"{folder / CHECKSUMS} is damaged") from None
+
+
+def fetch_missing(folder: Path, last: str) -> None:
+    """If the folder stands for one in object storage, and is not all here, fetch the rest."""
+    if url_of(folder):
+        with contextlib.suppress(Damaged):
+            if all(inside(folder, name).is_file() for name in read_checksums(folder, last)):
+                return
+        fetch_rest(folder)
+
+
+def damage_to(folder: Path, name: str, checksum: str) -> str | None:
+    """What is wrong with a file. One in object storage is fetched again first, as the fault may be in this copy."""
+    problem = _damage_to(folder, name, checksum)
+    if problem and fetch_again(folder, name):
+        return _damage_to(folder, name, checksum)
+    return problem
+
+
+def _damage_to(folder: Path, name: str, checksum: str) -> str | None:
+    if not (path := inside(folder, name)).is_file():
+        return f"{path} is missing, though {CHECKSUMS} lists it"
+    return None if sha256_of(path) == checksum else f"{path} does not match its entry in {CHECKSUMS}"
 
 
 class Checkpoint:
@@ -106,3 +182,67 @@ class Checkpoint:
 
 def _is_optimizers(name: str) -> bool:
     return name.startswith(OPTIMIZER_PREFIX) and name.endswith(".safetensors")
+
+
+class FinalModel:
+    def __init__(self, path: Path, checkpoint: Checkpoint | None = None) -> None:
+        """`checkpoint` is the one that it is a copy of. It vouches for a final model that has no checksums."""
+        self.path = path
+        self._checkpoint = checkpoint
+
+    def verify(self) -> tuple[list[str], list[str]]:
+        """Check every file. Returns the damage, and apart from that the changes to files that people edit."""
+        fetch_missing(self.path, LAST_ENTRY)
+        try:
+            checksums = self._checksums()
+        except Damaged as error:
+            return [str(error)], []
+        damage, edits = [], []
+        for name, checksum in checksums.items():
+            problem = damage_to(self.path, name, checksum)
+            if problem and name in _EDITABLE and (self.path / name).is_file():
+                edits.append(f"{self.path / name} has changed since the run wrote it")
+            elif problem:
+                damage.append(problem)
+        return damage, edits
+
+    def write(self, checkpoint: Checkpoint, metadata: Mapping[str, bytes], earlier_name: str) -> None:
+        """Copy the model out of a checkpoint. A different one that is there is renamed to `earlier_name`, and kept.
+
+        `metadata` has the files other than the weights. They may be repaired versions of the checkpoint's own.
+        """
+        weights = {name: each for name, each in checkpoint.model_checksums().items() if fnmatch.fnmatch(name, _WEIGHTS)}
+        checksums = weights | {name: hashlib.sha256(content).hexdigest() for name, content in metadata.items()}
+        listing = checksums_file(checksums, LAST_ENTRY)
+        if (self.path / CHECKSUMS).is_file() and (self.path / CHECKSUMS).read_bytes() == listing:
+            damage, _ = self.verify()
+            if not damage:
+                return
+        partial = self.path.with_name(".final.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        for name in weights:
+            flush_to_disk(shutil.copyfile(checkpoint.path / name, partial / name))
+        write_files(partial, {**metadata, CHECKSUMS: listing})
+        if self.path.is_dir():
+            self._copy_added_files_to(partial)
+        if self.path.exists() or self.path.is_symlink():
+            self.path.rename(unused_path(self.path.with_name(earlier_name)))
+        partial.rename(self.path)
+        flush_to_disk(self.path)
+        flush_to_disk(self.path.parent)
+
+    def _copy_added_files_to(self, folder: Path) -> None:
+        """Carry over the files that somebody added, such as notes."""
+        for path in self.path.iterdir():
+            is_ours = (folder / path.name).exists() or fnmatch.fnmatch(path.name, _WEIGHTS)
+            if path.is_file() and not is_ours:
+                shutil.copy2(path, folder)
+
+    def _checksums(self) -> dict[str, str]:
+        if (self.path / CHECKSUMS).exists():
+            return read_checksums(self.path, LAST_ENTRY)
+        try:
+            return self._checkpoint.model_checksums() if self._checkpoint else {}
+        except Damaged:  # the checkpoint is gone
+            return {}

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tinyds.core.errors import TinydsError
-from tinyds.runs.checkpoint import Checkpoint
-from tinyds.runs.checksums import Damaged
+from tinyds.runs.checkpoint import Checkpoint, Damaged
 from tinyds.runs.retention import Retention
 from tinyds.runs.state import TrainerState
 from tinyds.runtime.distributed import World

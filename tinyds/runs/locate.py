@@ -6,10 +6,8 @@ from typing import Any
 from tinyds import migrations
 from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError
-from tinyds.runs.checkpoint import STATE, Checkpoint
-from tinyds.runs.checksums import CHECKSUMS
+from tinyds.runs.checkpoint import CHECKSUMS, STATE, Checkpoint, FinalModel
 from tinyds.runs.divergence import Divergence
-from tinyds.runs.final import FinalModel
 from tinyds.runs.retention import ranked_by_validation
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import TrainerState

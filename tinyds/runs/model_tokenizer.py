@@ -8,8 +8,7 @@ from tinyds.core import console
 from tinyds.core.errors import UserError
 from tinyds.data.manifest import end_ids
 from tinyds.data.packed import PackedFolder
-from tinyds.runs.checkpoint import STATE, Checkpoint
-from tinyds.runs.checksums import CHECKSUMS
+from tinyds.runs.checkpoint import CHECKSUMS, STATE, Checkpoint
 from tinyds.runs.locate import run_of
 from tinyds.tokenization.files import TOKENIZER_CONFIG, json_bytes, read_fields, tokenizer_config, tokenizer_files
 from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, same_tokenizer, tokenizer_folder

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,13 +19,12 @@ from tinyds.core import console
 from tinyds.core.errors import UserError, explained
 from tinyds.core.files import to_json, unused_path, write_text
 from tinyds.core.locks import LockHeld, locked
+from tinyds.runs.checkpoint import FinalModel
 from tinyds.runs.directory import CheckpointDirectory
 from tinyds.runs.divergence import Divergence, LossWatch
-from tinyds.runs.final import FinalModel
 from tinyds.runs.metrics import read_metrics
 from tinyds.runs.retention import Retention
 from tinyds.runs.settings_files import SettingsFiles
-from tinyds.runs.shared_disk import require_shared
 from tinyds.runs.state import Progress
 from tinyds.runtime.distributed import World
 from tinyds.storage.urls import StorageUrl, is_storage_url
@@ -32,6 +32,10 @@ from tinyds.storage.urls import StorageUrl, is_storage_url
 RESULT_KINDS = ("train", "eval", "test")
 _LOG_BYTES_REPLAYED = 4_000_000  # about 10,000 lines
 _PAUSES = ("training.stop_at_step", "training.max_minutes")
+
+PATIENCE_SECONDS = 70  # an NFS client remembers for up to 60 s that a name was not there
+_WARN_AFTER_SECONDS = 3
+_RETRY_SECONDS = 0.5
 
 
 class RunFolder:
@@ -189,3 +193,28 @@ class RunFolder:
                 if self.results_file(kind).exists():
                     self.results_file(kind).rename(unused_path(self.path / f"{kept.name}.{kind}_results.json"))
         self.results_file("train").unlink(missing_ok=True)  # until it is back, the same command does all this again
+
+
+def require_shared(marker: Path, token: str, world: World) -> None:
+    """Wait until every rank reads `token` in the file `marker`. Raises if one never does."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    tries = 0
+    while not all(sees := world.gather(_reads(marker, token))):
+        problem = f"rank {sees.index(False)} does not see the {marker.parent} that rank 0 writes to"
+        if world.max(int(time.monotonic() > deadline)):
+            raise UserError(f"{problem}. Put training.output_dir on a file system that all nodes share.")
+        tries += 1
+        if tries == _WARN_AFTER_SECONDS / _RETRY_SECONDS:
+            console.warn(f"{problem}. Waiting up to {PATIENCE_SECONDS} s, as NFS may need.")
+        time.sleep(_RETRY_SECONDS)
+        # Opening a folder makes NFS ask whether it has changed, and if so forget the names that it had missed there.
+        for folder in reversed(marker.absolute().parents):
+            with contextlib.suppress(OSError):
+                os.scandir(folder).close()
+
+
+def _reads(marker: Path, token: str) -> bool:
+    try:
+        return marker.read_text() == token
+    except OSError:  # which includes a stale handle, if an earlier job's marker has been replaced
+        return False

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tinyds.core.formatting import shown
-from tinyds.data.position import DataPosition
+from tinyds.data.order import DataPosition
 from tinyds.runs.divergence import LossWatch
 
 FORMAT_VERSION = 2

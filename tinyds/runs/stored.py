@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tinyds.core.errors import UserError
-from tinyds.runs.checkpoint import STATE
-from tinyds.runs.checksums import CHECKSUMS, parse_checksums
+from tinyds.runs.checkpoint import CHECKSUMS, LAST_ENTRY, STATE, parse_checksums
 from tinyds.runs.directory import SAVED_MARKER
-from tinyds.runs.final import LAST_ENTRY
 from tinyds.runs.retention import Retention
 from tinyds.storage.mirror import Mirror
 from tinyds.storage.store import OutputKind, Store

@@ -15,8 +15,7 @@ from safetensors.torch import save_file
 
 from tinyds.core.errors import TinydsError, explained, system_error_behind
 from tinyds.core.files import flush_to_disk, sha256_of, write_files
-from tinyds.runs.checkpoint import OPTIMIZER_PREFIX, STATE
-from tinyds.runs.checksums import CHECKSUMS, checksums_file
+from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, checksums_file
 from tinyds.runs.directory import CheckpointDirectory
 from tinyds.runs.divergence import Diverged
 from tinyds.runs.retention import Retention

@@ -1,22 +1,57 @@
-"""What a run shows and records as it goes."""
+"""What a run shows and records as it goes. A log that fails does not stop the run."""
 
+import contextlib
 import functools
 import textwrap
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
 from tinyds.core import console, formatting
+from tinyds.core.errors import cause_of
 from tinyds.runs.metrics import MetricsFile
 from tinyds.tracking.callbacks import Callbacks
 from tinyds.tracking.evaluation import evaluation_lines
-from tinyds.tracking.log import GuardedLog
 from tinyds.tracking.tensorboard import TensorBoardLog
 from tinyds.tracking.trackers.process import Trackers
+
+Log = TypeVar("Log")
+
+
+class GuardedLog(Generic[Log]):
+    """A log whose first failure is a warning. It is then opened again for the next write."""
+
+    def __init__(self, name: str, open_after: Callable[[int], Log], resumed_at: int) -> None:
+        """`open_after` opens the log, and drops what it holds of the steps after the given one."""
+        self._name = name
+        self._open_after = open_after
+        self._log: Any = None
+        self._has_warned = False
+        self.write(resumed_at, lambda log: None)
+
+    def write(self, after_step: int, entry: Callable[[Log], None]) -> None:
+        """Have `entry` write to the log, which holds the steps up to `after_step`."""
+        try:
+            if self._log is None:
+                self._log = self._open_after(after_step)
+            entry(self._log)
+        except Exception as error:  # TensorBoard raises classes of its own
+            if not self._has_warned:
+                console.warn(
+                    f"cannot log to {self._name}: {cause_of(error)}. Training goes on, with a gap in that log."
+                )
+            self._has_warned = True
+            self.close()
+
+    def close(self) -> None:
+        if self._log is not None:
+            with contextlib.suppress(Exception):
+                self._log.close()
+        self._log = None
 
 
 class Report:

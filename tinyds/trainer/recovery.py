@@ -9,8 +9,7 @@ from tinyds.core.files import unused_path
 from tinyds.core.formatting import shown
 from tinyds.optim.groups import Hyperparameters
 from tinyds.planning.plan import Plan
-from tinyds.runs.checkpoint import Checkpoint
-from tinyds.runs.checksums import Damaged
+from tinyds.runs.checkpoint import Checkpoint, Damaged
 from tinyds.runs.directory import CheckpointDirectory
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.locate import branch_point

@@ -26,10 +26,9 @@ from tinyds.tracking.report import LeaderReport, Report
 from tinyds.trainer import resume, summary
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.loop import Loop
-from tinyds.trainer.meter import Meter
+from tinyds.trainer.meter import Meter, WaitSampler
 from tinyds.trainer.profiling import Profiler
 from tinyds.trainer.stopping import Interruptions, StopFlags
-from tinyds.trainer.straggler import WaitSampler
 from tinyds.trainer.tracking import start_trackers
 
 _SHARDED_FOR_MEMORY = 100e6  # parameters. Whoever shards more than this needs the memory more than the speed

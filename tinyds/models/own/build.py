@@ -20,8 +20,7 @@ from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
 from tinyds.data.manifest import Manifest
 from tinyds.models.adapter import Model, ModelAdapter
-from tinyds.models.config import ModelConfig, fields_of, model_config
-from tinyds.models.fields import converted
+from tinyds.models.config import ModelConfig, converted, fields_of, model_config
 from tinyds.models.files import config_file_of
 from tinyds.models.own.code import Factory, ModelCode, users_traceback
 from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from tinyds.core.files import inside
 from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest
-from tinyds.tokenization.chat.decoding import decoded_conversations, with_scored_text_marked
+from tinyds.tokenization.chat.marks import decoded_conversations, with_scored_text_marked
 
 EXCERPT_CHARACTERS = 300
 

@@ -1,15 +1,17 @@
-"""Writes a saved model as one GGUF file."""
+"""Writes a saved model as one GGUF file, and measures how far any approximation in it moves the predictions."""
 
 import contextlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 import torch
+import torch.nn.functional as F
 from gguf import GGMLQuantizationType as TensorType
+from transformers import GenerationConfig
 
 from tinyds.core import console
 from tinyds.core.allow import Guard
@@ -18,7 +20,6 @@ from tinyds.models.adapter import Model
 from tinyds.models.config import ModelConfig, pretrained_config
 from tinyds.models.pretrained import load_pretrained
 from tinyds.publish.gguf.architecture import UNSCALED_ROPES, architecture_of, as_llama_cpp_runs, head_size_of
-from tinyds.publish.gguf.difference import measure_difference
 from tinyds.publish.gguf.support import OWN_CODE, GgufSupport
 from tinyds.publish.gguf.tensors import weights_for_llama_cpp
 from tinyds.publish.gguf.vocabulary import MAX_STOP_IDS, add_tokenizer
@@ -32,6 +33,9 @@ _FILE_TYPES = {
     TensorType.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
 }
 _ARCHITECTURE_IDS = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+
+_SEQUENCES = 16
+_LENGTH = 128
 
 
 @dataclass(frozen=True)
@@ -172,3 +176,39 @@ class _ReportingArray(np.ndarray):
 
     def tofile(self, file: Any, *args: Any, **kwargs: Any) -> None:
         file.write(self.data)
+
+
+class MeasuredDifference(NamedTuple):
+    tokens: int
+    added_loss: float  # the mean KL divergence, which is what the loss on such text is expected to rise by
+    mean: float  # of the change in the log-probability of each token of the text
+    largest: float
+
+    def __str__(self) -> str:
+        return (
+            f"On {self.tokens:,} tokens sampled from the model, that adds {self.added_loss:.2g} to the loss, and the "
+            f"difference in a token's log-probability is {self.mean:.2g} on average and {self.largest:.2g} at most"
+        )
+
+
+@torch.no_grad()
+def measure_difference(model: Model, approximated: Model, start_ids: list[int]) -> MeasuredDifference:
+    """Compare the two on text that `model` writes from `start_ids` on. So no data is needed, and the text suits it."""
+    model.generation_config = GenerationConfig()  # the model's own might stop early, or truncate the distribution
+    length = min(len(start_ids) + _LENGTH, model.config.max_position_embeddings)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        starts_BT = torch.tensor([start_ids] * _SEQUENCES)
+        texts_BT = model.generate(starts_BT, do_sample=True, top_k=0, max_length=length)
+
+    divergences, changes = [], []
+    for text_T in texts_BT:
+        exact_TV, rough_TV = (
+            each(text_T[None, :-1]).logits[0].double().log_softmax(-1) for each in (model, approximated)
+        )
+        divergences.append(F.kl_div(rough_TV, exact_TV, log_target=True, reduction="none").sum(-1))
+        changes.append((rough_TV - exact_TV).gather(1, text_T[1:, None]).abs())
+    changes_N = torch.cat(changes)
+    return MeasuredDifference(
+        len(changes_N), torch.cat(divergences).mean().item(), changes_N.mean().item(), changes_N.max().item()
+    )

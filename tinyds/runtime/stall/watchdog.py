@@ -20,8 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tinyds.core.heartbeat import RECORD_BYTES, HeartbeatRecord, Phase
-from tinyds.runtime.stall import message
-from tinyds.runtime.stall.judge import SILENT, Judge, RankReport, Stall, silence_limit
+from tinyds.runtime.stall.judge import SILENT, Judge, RankReport, Stall, headline, silence_limit, stack_of, whereabouts
 
 DUMP_SIGNAL = signal.SIGURG  # which nothing else uses, and which is harmless where it is not caught
 KEEP_QUIET = b"q"
@@ -122,7 +121,7 @@ class _WatchedRank:
             earlier, dump = dump, os.pread(self._orders.stack_dump, 1 << 22, 0)
             if dump and dump == earlier:
                 break
-        return report._replace(stack=message.stack_of(self._orders.thread, dump.decode(errors="replace")))
+        return report._replace(stack=stack_of(self._orders.thread, dump.decode(errors="replace")))
 
     def end(self) -> None:
         """Have the rank exit with status 1 if it can still run Python, and otherwise kill it."""
@@ -196,15 +195,15 @@ def _lead(orders: WatchOrders, own: _WatchedRank, links: dict[int, _Link]) -> No
         tell_the_others(process=judge.reports[0].process)
 
     assert stall
-    headline = message.headline(stall, judge.reports, orders.minutes)
+    first_line = headline(stall, judge.reports, orders.minutes)
     silent = judge.silent_ranks()
-    tell_the_others(stall=headline)
+    tell_the_others(stall=first_line)
     judge.hear(0, own.last_report())
     for _ in _ticks(0.05, 2 * _ANSWER_SECONDS):
         hear_the_others()
         if all(report.stack is not None for rank, report in judge.reports.items() if rank not in silent):
             break
-    _announce(f"{headline}\n{message.whereabouts(judge.reports, silent)}", orders)
+    _announce(f"{first_line}\n{whereabouts(judge.reports, silent)}", orders)
     tell_the_others(end=True)
     own.end()
 
@@ -234,8 +233,8 @@ def _follow(orders: WatchOrders, own: _WatchedRank, leader: _Link) -> None:
         silent_for = 0.0 if news or report.is_stopped else silent_for + seconds
         if first_rank and silent_for >= silence_limit(60 * orders.minutes):
             if orders.leads_its_node or orders.rank == 1:
-                _announce(message.headline(Stall([0], SILENT), {0: first_rank}, orders.minutes), orders)
-            _print(message.whereabouts({orders.rank: own.last_report()}))
+                _announce(headline(Stall([0], SILENT), {0: first_rank}, orders.minutes), orders)
+            _print(whereabouts({orders.rank: own.last_report()}))
             time.sleep(2 * tick_seconds(orders.minutes) + 1)  # for the other watchdogs to print too
             break
     own.end()

@@ -1,14 +1,21 @@
-"""The marks that chat data stores in the top bits of each 32-bit id. Plain text has none, so all of it is scored."""
+"""The marks that chat data stores in the top bits of each 32-bit id, and decoding that shows them.
+
+Plain text has none, so all of it is scored.
+"""
 
 import itertools
 from collections.abc import Iterator
+from typing import TypedDict
 
 import numpy as np
+from tokenizers import Tokenizer
 
 UNSCORED = 1 << 31  # the model reads this token, and is not trained to write it
 START = 1 << 30  # a conversation starts here, so later tokens see nothing before it
 PADDING = 1 << 29  # fills what whole conversations leave of a block. It is also UNSCORED
 ID_BITS = PADDING - 1
+
+SCORED_MARKS = ("⟦", "⟧")
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:
@@ -33,3 +40,24 @@ def stretches_of(tokens: np.ndarray) -> Iterator[tuple[bool, list[int]]]:
     """Yield the ids of each run of tokens that are all scored or all unscored, after whether they are scored."""
     for is_scored, run in itertools.groupby(tokens.tolist(), lambda token: not token & UNSCORED):
         yield is_scored, [token & ID_BITS for token in run]
+
+
+class Stretch(TypedDict):
+    text: str
+    tokens: int
+    scored: bool
+
+
+def decoded_conversations(tokens: np.ndarray, tokenizer: Tokenizer) -> list[list[Stretch]]:
+    return [
+        [
+            Stretch(text=tokenizer.decode(ids, skip_special_tokens=False), tokens=len(ids), scored=is_scored)
+            for is_scored, ids in stretches_of(conversation)
+        ]
+        for conversation in conversations_in(tokens)
+    ]
+
+
+def with_scored_text_marked(conversation: list[Stretch]) -> str:
+    opening, closing = SCORED_MARKS
+    return "".join(f"{opening}{each['text']}{closing}" if each["scored"] else each["text"] for each in conversation)
