@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "wheels"
-# Each is imported under the name that its wheel has. tests/test_card.py keeps the list current.
+# Each is imported under the name that its wheel has. tests/benchmarks/test_card.py keeps the list current.
 PACKAGES = ("annotated_types", "deepspeed", "hjson", "pydantic", "pydantic_core", "typing_inspection")
 _SOURCE_ONLY = "deepspeed"  # whose wheel is built here, and is pure Python
 

@@ -88,7 +88,7 @@ def test_a_branch_keeps_its_tokenizer_seed_and_shape(data, foreign_data, undistu
 
 
 def test_a_released_checkpoint_branches(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "example"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "example"))
     branch = {"resume_from_checkpoint": "run/checkpoints/step-00000003", "output_dir": "branch", "cooldown_steps": 2}
     result = tinyds.train({"training": branch | {"engine": "single"}}, config="run/config.yaml")
     assert result.step == 5 and curve(result.run)[0] == approx(

@@ -55,7 +55,7 @@ def test_a_mixture_keeps_its_proportions_and_each_sources_epochs(seed):
 
 def test_the_order_is_the_one_that_paused_runs_were_started_with():
     """These values are from the first release. A change would make every resumed run repeat and skip samples."""
-    stored = json.loads((Path(__file__).parent / "stored/sample-order.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "stored/sample-order.json").read_text())
     for case in stored:
         order = SampleOrder(case["sizes"], case["weights"], case["seed"])
         assert [list(order[case["first"] + n]) for n in range(len(case["samples"]))] == case["samples"]

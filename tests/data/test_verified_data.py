@@ -26,7 +26,7 @@ from tinyds.preprocess import shards
 from tinyds.runtime.distributed import World
 
 CPU = torch.device("cpu")
-STORED = Path(__file__).parent / "stored/format-1"
+STORED = Path(__file__).parents[1] / "stored/format-1"
 
 
 @pytest.fixture

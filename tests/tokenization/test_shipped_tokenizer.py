@@ -240,7 +240,7 @@ def test_what_the_first_release_lost_is_restored_from_the_pretrained_model(chat_
 
 
 def test_stored_data_and_runs_are_repaired_without_being_changed(cli, tmp_path, request):
-    stored = shutil.copytree(request.path.parent / "stored/format-1", tmp_path / "stored")
+    stored = shutil.copytree(request.path.parents[1] / "stored/format-1", tmp_path / "stored")
     before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
     assert AutoTokenizer.from_pretrained(stored / "data/tokenizer").encode("<|endoftext|>") != [0]
     assert "warning" not in train(cli, stored / "data", tmp_path / "run", max_steps=1)
