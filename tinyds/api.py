@@ -157,12 +157,12 @@ def train(
 
             storage = stack.enter_context(storage_of(training.output_dir, training.allow, world))
             plan = make_plan(loaded, Machine.shared_by(world))
-            upload = world.on_leader(lambda: RunUpload.checked(plan)) if plan.upload.push_to_hub else None
+            upload = world.on_leader(lambda: RunUpload.checked(plan)) if plan.training.push_to_hub else None
             result = run_session(plan, world, storage, interruptions, callbacks)
     if upload and result.diverged:
         warn("the model is not uploaded, because its run diverged.")
     elif upload and result.finished and world.leads:
-        with quiet_libraries(plan.logging.verbose):
+        with quiet_libraries(plan.training.verbose):
             upload.push(result.run)
     return result
 

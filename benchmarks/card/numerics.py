@@ -52,7 +52,7 @@ def against_stock(context: Context, head_width: int, path: str) -> Iterator[Figu
     with joined(patience_minutes=None) as world:
         plan = _plan(context, world.device, head_width, path)
         announced = summary.attention_kernel(plan, world.device)
-        yield {"precision": plan.execution.precision, "compiled": plan.execution.torch_compile, "announced": announced}
+        yield {"precision": plan.training.precision, "compiled": plan.training.torch_compile, "announced": announced}
 
         torch.manual_seed(0)
         stock = AutoModelForCausalLM.from_config(copy.deepcopy(plan.model.config), attn_implementation="eager")
@@ -73,10 +73,10 @@ def against_stock(context: Context, head_width: int, path: str) -> Iterator[Figu
         "gradient_error": errors[worst],
         "summary": f"{ran}; the loss is off by {loss_error:.0e}, a gradient by {errors[worst]:.0e}",
     }
-    for_the_loss, for_a_gradient = _TOLERANCES[plan.execution.precision]
+    for_the_loss, for_a_gradient = _TOLERANCES[plan.training.precision]
     require(loss_error < for_the_loss, f"the loss is {loss}, where stock transformers gives {stock_loss}")
     require(errors[worst] < for_a_gradient, f"the gradient of {worst} is off by {errors[worst]:.1%}")
-    _check_the_kernel(path, kernels, announced, world.device, plan.execution.torch_compile)
+    _check_the_kernel(path, kernels, announced, world.device, plan.training.torch_compile)
 
 
 def _plan(context: Context, device: torch.device, head_width: int, path: str) -> Plan:

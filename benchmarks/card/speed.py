@@ -52,8 +52,8 @@ def beside_a_plain_loop(context: Context, preset: str, depth: int | None) -> Ite
         "seq_len": plan.data.seq_len,
         "per_device_train_batch_size": plan.batch.micro,
         "gradient_accumulation_steps": plan.batch.accumulation,
-        "precision": plan.execution.precision,
-        "compiled": plan.execution.torch_compile,
+        "precision": plan.training.precision,
+        "compiled": plan.training.torch_compile,
         "attention": summary.attention_kernel(plan, device),
         "reserved_bytes": observer.reserved_bytes,
         "planned_bytes": planned_bytes,
@@ -61,7 +61,7 @@ def beside_a_plain_loop(context: Context, preset: str, depth: int | None) -> Ite
         "summary": line,
     }
     require(observer.skipped_steps == 0, "a step's gradient was not finite")
-    require_compiled_on_a_gpu(context, machine.on_gpu, plan.execution.torch_compile)
+    require_compiled_on_a_gpu(context, machine.on_gpu, plan.training.torch_compile)
 
     baseline = _plain_loop_that_fits(plan, device, context.data)
     speed_up = speed / baseline["tokens_per_second"]
@@ -117,7 +117,7 @@ def _forget_the_peak() -> None:
 
 
 def _figures(plan: Plan, device: torch.device, tokens_per_second: float, peak_bytes: int) -> Figures:
-    peak = peak_flops(device_name(device), plan.execution.precision)
+    peak = peak_flops(device_name(device), plan.training.precision)
     flops_per_second = tokens_per_second * plan.model.size.flops_per_token(plan.data.seq_len)
     return {
         "tokens_per_second": tokens_per_second,
@@ -148,7 +148,7 @@ def _plain_loop_that_fits(plan: Plan, device: torch.device, data: Path) -> Figur
         gc.collect()
         torch.cuda.empty_cache()
         try:
-            with fast_matrix_products(device, plan.execution.tf32):
+            with fast_matrix_products(device, plan.training.tf32):
                 return _time_a_plain_loop(plan, device, data, micro)
         except torch.OutOfMemoryError:
             if micro == 1:
@@ -159,9 +159,9 @@ def _plain_loop_that_fits(plan: Plan, device: torch.device, data: Path) -> Figur
 def _time_a_plain_loop(plan: Plan, device: torch.device, data: Path, micro: int) -> Figures:
     with device:  # drawing half a billion weights on the host would take longer than the steps
         model = AutoModelForCausalLM.from_config(copy.deepcopy(plan.model.config))
-    mode = COMPILED_IN_PARTS if plan.execution.torch_compile else EAGER
-    loop = PlainLoop(model, device, plan.execution.precision, mode, learning_rate=1e-4, padded=True)
-    windows = batches(data, plan.batch.size, plan.data.seq_len, plan.seed)
+    mode = COMPILED_IN_PARTS if plan.training.torch_compile else EAGER
+    loop = PlainLoop(model, device, plan.training.precision, mode, learning_rate=1e-4, padded=True)
+    windows = batches(data, plan.batch.size, plan.data.seq_len, plan.training.seed)
     loop.step(next(windows).split(micro)).item()
     _forget_the_peak()
 

@@ -50,8 +50,8 @@ class Trace(NamedTuple):
 def plan_for(config: Config, card: Card, ranks: int) -> Plan:
     machine = Machine(True, native_precision(dry_gpu.DEVICE), card.memory_bytes, ranks, min(ranks, RANKS_PER_NODE))
     plan = make_plan(config, machine)
-    require_precision(plan.execution.precision, dry_gpu.DEVICE)
-    if plan.execution.engine not in ("single", "fsdp"):
+    require_precision(plan.training.precision, dry_gpu.DEVICE)
+    if plan.training.engine not in ("single", "fsdp"):
         raise UserError(
             "ZeRO and DDP work on the gradients' real memory, which a dry GPU does not have. Trace one process or "
             "FSDP2: leave out the ds_config and training.engine."

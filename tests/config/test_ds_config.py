@@ -126,7 +126,7 @@ def test_explicit_values_are_honoured_and_omitted_ones_are_deepspeeds(planned):
         }
     )
     assert (plan.batch.accumulation, plan.optimizer.max_grad_norm) == (4, 0)
-    assert (plan.execution.precision, plan.loss_scaling.loss_scale) == ("fp16", 4096)
+    assert (plan.training.precision, plan.loss_scaling.loss_scale) == ("fp16", 4096)
     assert (plan.schedule.learning_rate, plan.optimizer.adam_epsilon) == (0.002, 1e-7)
     assert (plan.optimizer.adam_beta2, plan.optimizer.weight_decay) == (0.999, 0)
 

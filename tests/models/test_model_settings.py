@@ -206,7 +206,7 @@ def test_alibi_that_would_be_rounded_trains_in_fp32(data, tmp_path):
     machine = dataclasses.replace(Machine.of(torch.device("cpu"), 1, 1), native_precision="bf16")
     for asked, chosen in (("auto", "fp32"), ("bf16", "bf16")):
         config = load_config(overrides=settings(data, tmp_path, model=bloom, precision=asked))
-        assert make_plan(config, machine).execution.precision == chosen
+        assert make_plan(config, machine).training.precision == chosen
 
 
 def test_a_resume_with_other_pretrained_weights_is_refused_and_a_copy_is_not(stock_model, data, finished, tmp_path):

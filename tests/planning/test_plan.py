@@ -1,6 +1,5 @@
 """The plan: one frozen copy of the settings, and its figures."""
 
-import collections
 import dataclasses
 
 import pytest
@@ -14,7 +13,6 @@ import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.config.schema import described
 from tinyds.planning.make import make_plan
-from tinyds.planning.plan import SETTINGS_PARTS
 from tinyds.runtime.hardware import Machine
 from tinyds.trainer import meter
 
@@ -27,21 +25,19 @@ def plan(data, tmp_path):
 
 
 def test_a_plan_cannot_be_changed(plan):
-    for part in (plan, plan.model, plan.data, plan.batch, plan.zero, *(getattr(plan, name) for name in SETTINGS_PARTS)):
+    for part in (plan, plan.model, plan.data, plan.batch, plan.zero):
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(part, dataclasses.fields(part)[0].name, None)
     with pytest.raises(ValueError, match="frozen"):
         plan.model.settings.depth = 3
+    with pytest.raises(ValueError, match="frozen"):
+        plan.training.seed = 3
     plan.zero.content(plan.batch)["zero_optimization"]["stage"] = 3
     assert plan.zero.stage == 2
 
 
-def test_a_plan_holds_each_setting_once_and_resolved(plan):
-    fields = collections.Counter(field.name for part in SETTINGS_PARTS.values() for field in dataclasses.fields(part))
-    assert set(fields.values()) == {1}
-    training = {setting.key.removeprefix("training.") for setting in described() if setting.key.startswith("training")}
-    lengths = {"max_tokens", "max_flops", "tokens_per_parameter", "num_train_epochs", "cooldown_steps"}
-    assert training - fields.keys() == {"seed", "allow", *lengths, *plan.batch.as_settings()}
+def test_a_plan_holds_every_setting_resolved(plan):
+    assert {setting.key for setting in described()} <= plan.as_settings().keys()
     assert "auto" not in plan.as_settings().values() and plan.schedule.warmup_steps == 3
 
 

@@ -47,7 +47,7 @@ def figures_of(plan: Plan, training: TrainingSettings) -> dict[str, Any]:
     size = plan.model.size
     tokens = plan.tokens
     landmarks = {"start": 1, "peak": min(plan.steps, max(1, plan.schedule.warmup_steps)), "end": plan.steps}
-    saved = state_so_far(plan.saving.output_dir, plan.saving.resume_from_checkpoint)
+    saved = state_so_far(plan.training.output_dir, plan.training.resume_from_checkpoint)
     refusal = resume.refusal(plan, saved) if saved else None
     obstacles = [f"`tinyds train` would stop: {obstacle}" for obstacle in (too_little_data(plan), refusal) if obstacle]
     return {

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from tinyds.config.resolve import Config
 from tinyds.config.schema import TrainingSettings
@@ -33,7 +34,7 @@ class Batch:
         """The most tokens that any rank has in one forward pass."""
         return self.micro * math.ceil(seq_len / self.sequence_parallel_size)
 
-    def as_settings(self) -> dict[str, int]:
+    def as_settings(self) -> dict[str, Any]:
         return {
             "global_batch_size": self.size,
             "per_device_train_batch_size": self.micro,

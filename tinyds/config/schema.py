@@ -92,7 +92,7 @@ class _Section(BaseModel):
 
 
 class ModelSettings(_Section):
-    model_config = ConfigDict(extra="allow")  # the rest are fields of the transformers config; model/ checks them
+    model_config = ConfigDict(extra="allow")  # the rest are fields of the transformers config; models/ checks them
 
     model_type: Name | None = None
     """Any causal architecture in transformers. Its config's fields are settings too. Unset: llama."""
@@ -273,6 +273,27 @@ class TrainingSettings(_Section):
     """The repository to upload to. Unset: the run folder's name, in your account."""
     hub_private_repo: bool = True
     """The upload creates a private repository, and refuses a public one."""
+
+
+class ResolvedTraining(TrainingSettings):
+    """The training settings of a plan. Nothing is `auto` or still to be derived, and every length is in whole steps."""
+
+    max_steps: int
+    global_batch_size: int
+    per_device_train_batch_size: int
+    gradient_accumulation_steps: int
+    warmup_steps: int
+    decay_steps: int
+    engine: Literal["zero", "fsdp", "ddp", "single"]
+    precision: Literal["bf16", "fp16", "fp32"]
+    torch_compile: bool
+    fsdp_shard_size: int
+    fsdp_reshard_after_forward: bool
+    zero_reduce_every_micro_batch: bool
+    logging_steps: int
+    eval_steps: int
+    eval_on_start: bool
+    save_steps: int
 
 
 class Settings(_Section):

@@ -18,11 +18,11 @@ def checkpoint_bytes(plan: Plan) -> int:
 def disk_bytes(plan: Plan) -> int:
     """The run's most disk: the checkpoints that are kept, the best, the one being written, and the final model."""
     steps = plan.steps - plan.start.position.step
-    checkpoints = math.ceil(steps / (plan.saving.save_steps or plan.steps))
-    if plan.saving.save_total_limit:
-        checkpoints = min(checkpoints, plan.saving.save_total_limit + 2)
-    if plan.saving.keep_steps:
-        checkpoints += steps // plan.saving.keep_steps
+    checkpoints = math.ceil(steps / (plan.training.save_steps or plan.steps))
+    if plan.training.save_total_limit:
+        checkpoints = min(checkpoints, plan.training.save_total_limit + 2)
+    if plan.training.keep_steps:
+        checkpoints += steps // plan.training.keep_steps
     return checkpoints * checkpoint_bytes(plan) + plan.workload.weights_bytes
 
 
@@ -45,7 +45,7 @@ def warnings_about(plan: Plan) -> list[str]:
             f"the warmup of {schedule.warmup_steps:,} steps is longer than the run of {plan.steps:,}, so the "
             "learning rate never reaches its peak. Lower training.warmup_steps."
         )
-    if plan.execution.precision == "bf16" and rounds_its_alibi_bias(plan.model):
+    if plan.training.precision == "bf16" and rounds_its_alibi_bias(plan.model):
         found.append(
             f"{plan.model.name} rounds its ALiBi bias to bf16, which blurs attention late in a long sequence. Use "
             "model.model_type=mpt, or training.precision=fp32."
@@ -60,7 +60,7 @@ def warnings_about(plan: Plan) -> list[str]:
                 f"the run makes {passes:,.1f} passes (epochs) over {stream.folder.path}, so the model may memorize "
                 "it. Pack more text, or shorten the run."
             )
-    run = RunFolder(plan.saving.output_dir)
+    run = RunFolder(plan.training.output_dir)
     nearest = next(path for path in (run.path.absolute(), *run.path.absolute().parents) if path.exists())
     needed = disk_bytes(plan) - len(run.checkpoints.steps()) * checkpoint_bytes(plan)
     if needed > (free := shutil.disk_usage(nearest).free):

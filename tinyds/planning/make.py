@@ -1,6 +1,5 @@
 """From the layered settings to a plan. Every mistake that can be found before a model is allocated is found here."""
 
-import dataclasses
 from collections.abc import Mapping
 from fractions import Fraction
 from types import MappingProxyType
@@ -9,7 +8,7 @@ from typing import Any
 from tinyds.config.batch import Batch, count_steps, split_batch, token_budget, whole_steps
 from tinyds.config.ds_config.resolve import ZeroConfig, resolve_zero_config
 from tinyds.config.resolve import LENGTH_KEYS, Config
-from tinyds.config.schema import TrainingSettings
+from tinyds.config.schema import ResolvedTraining, TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.data.checks import sequence_length, tokenizer_of
@@ -20,12 +19,13 @@ from tinyds.losses.cross_entropy import cross_entropy
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
+from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, checks, fitting, recipe
 from tinyds.planning.checks import check_splitting, held_out_streams
 from tinyds.planning.context import with_trained_context
 from tinyds.planning.layout import Layout, Workload
 from tinyds.planning.model import plan_model, require_trust_in_a_record
-from tinyds.planning.plan import DERIVED, SETTINGS_PARTS, DataPlan, Plan, Start, layout_engine, usable_context
+from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, part_of, usable_context
 from tinyds.runs.locate import branch_point, state_so_far
 from tinyds.runs.state import TrainerState
 from tinyds.runtime.hardware import Machine, choose_precision
@@ -103,26 +103,24 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     values["torch_compile"] = compiled
     if training.eval_on_start is None:
         values["eval_on_start"] = bool(settings.model.pretrained)
-    parts = {name: _part(kind, values) for name, kind in SETTINGS_PARTS.items()}
+    resolved = ResolvedTraining.model_validate(values | {"cooldown_steps": None})  # it has become a schedule
     warnings += zero_warnings + _batch_warnings(config, batch, kept, start)
     if saved:
-        branch.check_learning_rate(config, parts["schedule"], saved, guard)
+        branch.check_learning_rate(config, part_of(resolved, Schedule), saved, guard)
+    allowed = tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted}))
     return Plan(
         machine=machine,
         model=model,
         loss=cross_entropy,
         data=data,
         start=start,
-        batch=batch,
-        seed=training.seed,
-        allow=tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted})),
+        training=resolved.model_copy(update={"allow": allowed}),
         zero=zero,
         tasks=tasks,
         origins=_origins(config, values),
         stated=frozenset(filter(config.stated, config.sources)),
         given=MappingProxyType(config.given()),
         warnings=tuple(warnings),
-        **parts,
     )
 
 
@@ -151,10 +149,6 @@ def _precision_for_alibi(native: str, model: ModelSpec, saved: TrainerState | No
         return native
     notes.append(f"{model.name} would round its ALiBi bias to {native}, so it trains in fp32, which is slower.")
     return "fp32"
-
-
-def _part(kind: Any, values: dict[str, Any]) -> Any:
-    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
 
 
 def _origins(config: Config, training: dict[str, Any]) -> Mapping[str, str]:

@@ -1,21 +1,19 @@
-"""The plan: a run worked out in full. It is frozen, and it is the only copy of the settings that training reads.
+"""The plan: a run worked out in full. It is frozen, and it has the only copy of the settings that training reads.
 
-Nothing in it is still to be decided: there is no `auto`, and every length is in whole steps. None means only that
-something is absent, such as a time limit. Each value is in one part, under the name of its setting, and each piece of
-the trainer is given the part that it needs.
+Nothing in it is still to be decided. None means only that something is absent, such as a time limit.
 """
 
 import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
-from tinyds.config.schema import TrainingSettings
+from tinyds.config.schema import ResolvedTraining
 from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
 from tinyds.data.task_tokens import EncodedTask
@@ -34,6 +32,7 @@ from tinyds.storage.urls import with_urls
 from tinyds.tokenization.tokenizer import Tokenizer
 
 DERIVED = "derived"
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -72,91 +71,46 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Execution:
-    engine: str
-    precision: str
-    tf32: bool
-    torch_compile: bool
-    gradient_checkpointing: bool
-    fsdp_shard_size: int
-    fsdp_reshard_after_forward: bool
-    zero_reduce_every_micro_batch: bool
-
-
-@dataclass(frozen=True)
-class Stopping:
-    stop_at_step: int | None
-    max_minutes: float | None
-    stall_minutes: float | None
-    max_skipped_steps: int
-
-
-@dataclass(frozen=True)
-class Saving:
-    output_dir: str
-    resume_from_checkpoint: str | None
-    save_steps: int
-    save_best: bool
-    save_total_limit: int | None
-    keep_steps: int | None
-
-
-@dataclass(frozen=True)
-class Logging:
-    logging_steps: int
-    log_layer_norms: bool
-    report_to: tuple[str, ...]
-    run_name: str | None
-    profile_steps: tuple[int, int] | None
-    verbose: bool
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    eval_steps: int
-    eval_on_start: bool
-    eval_tasks: tuple[str, ...]
-    max_eval_tokens: int | None
-    sample_prompts: tuple[str, ...]
-    sample_tokens: int
-
-
-@dataclass(frozen=True)
-class Upload:
-    push_to_hub: bool
-    hub_model_id: str | None
-    hub_private_repo: bool
-
-
-@dataclass(frozen=True)
 class Plan:
     machine: Machine
     model: ModelSpec
     loss: Loss
     data: DataPlan
     start: Start
-    batch: Batch
-    seed: int
-    allow: tuple[str, ...]  # the refusals that are lifted
-    schedule: Schedule
-    optimizer: Hyperparameters
-    loss_scaling: LossScaling
-    execution: Execution
+    training: ResolvedTraining
     zero: ZeroConfig | None  # when the engine is ZeRO
-    stopping: Stopping
-    saving: Saving
-    logging: Logging
-    evaluation: Evaluation
-    tasks: tuple[EncodedTask, ...]  # those of `evaluation`, read and tokenized
-    upload: Upload
+    tasks: tuple[EncodedTask, ...]  # those of training.eval_tasks, read and tokenized
     origins: Mapping[str, str]  # where each `section.key` came from: a file, a preset, DERIVED and so on
     stated: frozenset[str]  # the keys that the user wrote
     given: Mapping[str, Any]  # the settings that were set, as they were written. They are only for showing
     warnings: tuple[str, ...]
 
+    def with_training(self, warning: str | None = None, **changes: Any) -> "Plan":
+        """A plan like this, with other values of some training settings, and perhaps a warning that says why."""
+        warnings = (*self.warnings, warning) if warning else self.warnings
+        return dataclasses.replace(self, training=self.training.model_copy(update=changes), warnings=warnings)
+
+    @property
+    def batch(self) -> Batch:
+        training = self.training
+        micro, accumulation = training.per_device_train_batch_size, training.gradient_accumulation_steps
+        return Batch(micro, accumulation, self.machine.ranks, training.sequence_parallel_size)
+
+    @property
+    def schedule(self) -> Schedule:
+        return part_of(self.training, Schedule)
+
+    @property
+    def optimizer(self) -> Hyperparameters:
+        return part_of(self.training, Hyperparameters)
+
+    @property
+    def loss_scaling(self) -> LossScaling:
+        return part_of(self.training, LossScaling)
+
     @property
     def steps(self) -> int:
-        return self.schedule.max_steps
+        return self.training.max_steps
 
     @property
     def tokens_per_step(self) -> int:
@@ -187,9 +141,9 @@ class Plan:
             self.model.trained_roles,
             self.model.buffers,
             self.optimizer,
-            self.execution.precision,
+            self.training.precision,
             self.loss_scaling,
-            self.seed,
+            self.training.seed,
         )
 
     @property
@@ -203,58 +157,51 @@ class Plan:
             self.model,
             self.data.seq_len,
             self.data.has_documents_apart,
-            self.execution.precision,
+            self.training.precision,
             self.optimizer.optim,
-            self.execution.gradient_checkpointing,
-            self.execution.torch_compile,
+            self.training.gradient_checkpointing,
+            self.training.torch_compile,
             self.machine,
         )
 
     @property
     def layout(self) -> Layout:
-        execution = self.execution
-        engine = layout_engine(execution.engine, self.zero)
+        training = self.training
+        engine = layout_engine(training.engine, self.zero)
         if engine == "ddp":
             return Layout(engine, 1, once_per_step=True)
         if engine == "fsdp":
-            return Layout(engine, execution.fsdp_shard_size, not execution.fsdp_reshard_after_forward)
-        return Layout(
-            engine, self.batch.ranks, not (execution.zero_reduce_every_micro_batch or engine.startswith("z3"))
-        )
+            return Layout(engine, training.fsdp_shard_size, not training.fsdp_reshard_after_forward)
+        return Layout(engine, self.batch.ranks, not (training.zero_reduce_every_micro_batch or engine.startswith("z3")))
 
     @property
     def saves_best(self) -> bool:
-        return self.saving.save_best and self.saving.save_steps > 0
+        return self.training.save_best and self.training.save_steps > 0
 
     def attention_on(self, device: torch.device) -> Attention:
-        execution = self.execution
-        return Attention(device, execution.precision, execution.torch_compile, self.model.traits.sparse_attention)
+        training = self.training
+        return Attention(device, training.precision, training.torch_compile, self.model.traits.sparse_attention)
 
     def logs_at(self, step: int) -> bool:
-        return self._is_due(step, self.logging.logging_steps)
+        return self._is_due(step, self.training.logging_steps)
 
     def evaluates_at(self, step: int) -> bool:
         """The last step is left out. Its evaluation is a fuller one, and comes after its checkpoint."""
-        return step < self.steps and self._is_due(step, self.evaluation.eval_steps)
+        return step < self.steps and self._is_due(step, self.training.eval_steps)
 
     def saves_at(self, step: int) -> bool:
-        return self._is_due(step, self.saving.save_steps) or self.keeps(step)
+        return self._is_due(step, self.training.save_steps) or self.keeps(step)
 
     def keeps(self, step: int) -> bool:
-        return self.saving.keep_steps is not None and step % self.saving.keep_steps == 0
+        return self.training.keep_steps is not None and step % self.training.keep_steps == 0
 
     def _is_due(self, step: int, interval: int) -> bool:
         return step == self.steps or (interval > 0 and step % interval == 0)
 
     def as_settings(self) -> dict[str, Any]:
         """The settings that would give this plan, as JSON values by `section.key`. Checkpoints record them."""
-        training: dict[str, Any] = dict.fromkeys(TrainingSettings.model_fields)
-        for name in SETTINGS_PARTS:
-            training |= dataclasses.asdict(getattr(self, name))
-        training["seed"] = self.seed
-        training["allow"] = self.allow
-        training |= self.batch.as_settings()
-        if self.origins["training.fsdp_shard_size"] == DERIVED and self.execution.fsdp_shard_size == self.batch.ranks:
+        training = self.training.model_dump(mode="json")
+        if self.origins["training.fsdp_shard_size"] == DERIVED and self.training.fsdp_shard_size == self.batch.ranks:
             training["fsdp_shard_size"] = None  # a number would tie the run's config.yaml to this count of ranks
         data, model = self.data, self.model.settings.model_dump(mode="json")
         if model["pretrained"]:  # a path in this machine's cache would mean nothing on the next
@@ -267,7 +214,7 @@ class Plan:
                 "seq_len": data.seq_len,
                 "mask_documents": data.mask_documents,
             },
-            "training": {key: list(value) if isinstance(value, tuple) else value for key, value in training.items()},
+            "training": training,
         }
         return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
 
@@ -284,15 +231,12 @@ def layout_engine(engine: str, zero: ZeroConfig | None) -> str:
     return "fsdp" if engine == "fsdp" else "ddp"
 
 
-# The parts whose fields are all training settings.
-SETTINGS_PARTS: dict[str, Any] = {
-    "schedule": Schedule,
-    "optimizer": Hyperparameters,
-    "loss_scaling": LossScaling,
-    "execution": Execution,
-    "stopping": Stopping,
-    "saving": Saving,
-    "logging": Logging,
-    "evaluation": Evaluation,
-    "upload": Upload,
-}
+def part_of(training: ResolvedTraining, kind: type[Part]) -> Part:
+    """One of the optimizer's dataclasses, whose fields are training settings."""
+    names = [key.removeprefix("training.") for key in keys_of(kind)]
+    return kind(**{name: getattr(training, name) for name in names})
+
+
+def keys_of(*kinds: Any) -> list[str]:
+    """The settings that such dataclasses hold, by `section.key`."""
+    return [f"training.{field.name}" for kind in kinds for field in dataclasses.fields(kind)]

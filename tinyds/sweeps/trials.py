@@ -1,21 +1,22 @@
 """From a grid to planned trials. Every mistake that `tinyds plan` would find is found here, before any trial starts."""
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tinyds.config.layer import layer_of
+from tinyds.config.layer import KEYS, layer_of
 from tinyds.config.resolve import LENGTH_KEYS, Config, load_config
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import unused_path
+from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.schedule import Schedule
 from tinyds.planning.checks import too_little_data
 from tinyds.planning.make import make_plan
-from tinyds.planning.plan import SETTINGS_PARTS, Plan
+from tinyds.planning.plan import Plan, keys_of
 from tinyds.runs.locate import state_so_far
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import changes
@@ -27,22 +28,18 @@ from tinyds.trainer import resume
 
 _OUTPUT_DIR = "training.output_dir"
 _RESOLVED_KEYS = ("training.global_batch_size", "data.seq_len")
-_PARTS_THAT_TRAIN = ("schedule", "optimizer")
-_LEARNING_KEYS = [
-    f"training.{field.name}" for name in _PARTS_THAT_TRAIN for field in dataclasses.fields(SETTINGS_PARTS[name])
-]
-
+_LEARNING_KEYS = keys_of(Schedule, Hyperparameters)
+_OTHER_KEYS_THAT_TRAIN = (
+    *LENGTH_KEYS,
+    "training.global_batch_size",
+    "training.gradient_accumulation_steps",
+    "training.sequence_parallel_size",
+    "training.cooldown_steps",
+    "training.seed",
+    "training.resume_from_checkpoint",
+)
 # These change how a run is carried out or watched, and not what it learns.
-INCIDENTAL_KEYS = {
-    "training.per_device_train_batch_size",
-    "training.allow",
-    *(
-        f"training.{field.name}"
-        for name, part in SETTINGS_PARTS.items()
-        if name not in _PARTS_THAT_TRAIN
-        for field in dataclasses.fields(part)
-    ),
-} - {"training.resume_from_checkpoint"}
+INCIDENTAL_KEYS = {key for key in KEYS if key.startswith("training.")} - {*_LEARNING_KEYS, *_OTHER_KEYS_THAT_TRAIN}
 
 
 @dataclass(frozen=True)
@@ -209,20 +206,22 @@ def _check_resolved_alike(
     by_defaults += [f"model.{change}" for change in saved.model_changes(plan.model.identity())] if saved else []
     if differences or by_defaults:
         problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences + by_defaults)}"
-        guard = Guard(plan.allow, console.warn, has_begun=is_resumed and not differences)
+        guard = Guard(plan.training.allow, console.warn, has_begun=is_resumed and not differences)
         guard.refuse("incomparable-trials", problem, "Put that back, or choose another --out")
 
 
 def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Plan:
     plan = make_plan(arguments.loaded(), machine)
-    if plan.upload.push_to_hub:
+    if plan.training.push_to_hub:
         raise UserError("a sweep uploads nothing. Afterwards, upload the trial you choose with `tinyds export --push`.")
-    start = state_so_far(str(run), plan.saving.resume_from_checkpoint)
+    start = state_so_far(str(run), plan.training.resume_from_checkpoint)
     if obstacle := too_little_data(plan) or (start and resume.refusal(plan, start)):
         raise UserError(obstacle)
     if start and has_result(run) and resume.computes_something_else(plan.model, start):
         problem = f"{run} has its result, and the code of {plan.model.name} has changed since"
-        Guard(plan.allow, console.warn).refuse("incomparable-trials", problem, "Put that back, or choose another --out")
+        Guard(plan.training.allow, console.warn).refuse(
+            "incomparable-trials", problem, "Put that back, or choose another --out"
+        )
     return plan
 
 

@@ -38,14 +38,14 @@ def find_micro_batch_size(plan: Plan, world: World) -> Plan:
         return plan
     fitted = plan
     while (smaller := fitted.batch.halved()) and not all(world.gather(_fits(fitted, world))):
-        fitted = dataclasses.replace(fitted, batch=smaller)
+        fitted = fitted.with_training(**smaller.as_settings())
     if fitted is plan:
         return plan
     warning = (
         f"a micro-batch of {plan.batch.micro} ran out of memory, so it is lowered to {fitted.batch.micro}. The global "
         f"batch stays {plan.batch.size}."
     )
-    return dataclasses.replace(fitted, warnings=(*plan.warnings, warning))
+    return fitted.with_training(warning)
 
 
 def _fits(plan: Plan, world: World) -> bool:
@@ -85,9 +85,9 @@ def _dry_run(plan: Plan, device: torch.device) -> None:
 
     sharing = plan.batch.sequence_parallel_size
     group = _AbsentGroup(rank=0, size=sharing) if sharing > 1 else None  # the first rank has the longest part
-    uncompiled = dataclasses.replace(plan, execution=dataclasses.replace(plan.execution, torch_compile=False))
+    uncompiled = plan.with_training(torch_compile=False)
     # A replicated model has fp32 weights under autocast, and a sharded one has weights in the working precision.
-    working_dtype = hardware.DTYPES[plan.execution.precision]
+    working_dtype = hardware.DTYPES[plan.training.precision]
     weights_dtype = torch.float32 if plan.layout.family == "ddp" else working_dtype
     runner = Runner(build_model(uncompiled, device, group), working_dtype, weights_dtype)
 

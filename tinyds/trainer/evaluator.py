@@ -24,7 +24,7 @@ class Evaluator:
         self._model = model
         self._batcher = batcher
         batch_tokens = max(SMALL_BATCH_TOKENS, plan.batch.tokens_on_a_rank(plan.data.seq_len))
-        self._scorer = TaskScorer(model, plan.model.traits, plan.execution.precision, plan.context, batch_tokens)
+        self._scorer = TaskScorer(model, plan.model.traits, plan.training.precision, plan.context, batch_tokens)
         self._locks = contextlib.ExitStack()
         for stream in plan.data.held_out.values():
             self._locks.enter_context(marked_in_use(stream.folder.path))
@@ -37,11 +37,11 @@ class Evaluator:
 
         Packed data is scored on at most `max_eval_tokens`, which are the same tokens every time.
         """
-        return self._losses(self._plan.evaluation.max_eval_tokens) | self._tasks()
+        return self._losses(self._plan.training.max_eval_tokens) | self._tasks()
 
     def final_validation(self) -> dict[str, Any]:
         """The same on all tokens. Where earlier evaluations scored fewer, the results on those are under `capped`."""
-        plan, max_tokens = self._plan, self._plan.evaluation.max_eval_tokens
+        plan, max_tokens = self._plan, self._plan.training.max_eval_tokens
         results = self._losses(None)
         if "loss" in results and max_tokens:
             is_mixture = "sources" in results  # whose sources each have their part of the cap
@@ -62,11 +62,11 @@ class Evaluator:
         return {"step": self._plan.steps, **results} if results else {}
 
     def samples(self) -> list[str]:
-        plan, length = self._plan, self._plan.evaluation.sample_tokens
+        plan, length = self._plan, self._plan.training.sample_tokens
         config, manifest = plan.model.config, plan.data.corpus.primary.manifest
         return [
-            sample(self._model, config, plan.data.tokenizer, manifest, prompt, length, plan.context, plan.seed)
-            for prompt in plan.evaluation.sample_prompts
+            sample(self._model, config, plan.data.tokenizer, manifest, prompt, length, plan.context, plan.training.seed)
+            for prompt in plan.training.sample_prompts
         ]
 
     def scalars(self, results: dict[str, Any]) -> dict[str, float]:

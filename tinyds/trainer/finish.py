@@ -32,7 +32,7 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
     }
 
     def write() -> None:
-        retention = Retention(progress, plan.saving.save_total_limit, finished=True)
+        retention = Retention(progress, plan.training.save_total_limit, finished=True)
         folder.checkpoints.prune(retention)
         folder.replace_final(progress.step, loop.checkpoints.metadata_files)
         storage.keep(folder.final, retention)

@@ -38,7 +38,7 @@ class Loop:
         plan, meter, report = self.plan, self.meter, self.report
         stop = StopReason.NONE
         meter.start_clock()
-        if meter.step == 0 and plan.evaluation.eval_on_start:
+        if meter.step == 0 and plan.training.eval_on_start:
             self.evaluate(0)
             report.step_done(0)
         first_step = meter.step + 1  # in which the libraries set themselves up

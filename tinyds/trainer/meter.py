@@ -61,7 +61,7 @@ class Meter:
         self._engine = engine
         self._world = engine.world
         self.progress = progress
-        self._peak_flops = peak_flops(device_name(engine.world.device), plan.execution.precision)
+        self._peak_flops = peak_flops(device_name(engine.world.device), plan.training.precision)
         self._clock = 0.0  # when `train_seconds` was last brought up to date
         self._last_logged_step = progress.step
         self._last_logged_seconds = progress.train_seconds
@@ -98,7 +98,7 @@ class Meter:
         """What should observe a step's gradient. That costs a pass over it, so only logged steps are observed."""
         if not self._plan.logs_at(step):
             return None
-        return GradientStatistics(self._engine.sharding, self._engine.rules.roles, self._plan.logging.log_layer_norms)
+        return GradientStatistics(self._engine.sharding, self._engine.rules.roles, self._plan.training.log_layer_norms)
 
     def record(self, result: StepResult) -> None:
         """Count a step. Raises once too many in a row have been skipped."""
@@ -113,7 +113,7 @@ class Meter:
         progress.skipped_steps += 1
         if not result.loss_scale_can_fall:
             progress.skipped_in_a_row += 1
-        if progress.skipped_in_a_row >= self._plan.stopping.max_skipped_steps:
+        if progress.skipped_in_a_row >= self._plan.training.max_skipped_steps:
             raise Diverged(
                 f"{progress.skipped_in_a_row} steps in a row, up to step {progress.step}, had gradients that were not "
                 "finite."

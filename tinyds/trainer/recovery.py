@@ -1,6 +1,5 @@
 """What a run says when it diverges, with the command that goes back to before that."""
 
-import dataclasses
 import shlex
 from typing import Any
 
@@ -8,7 +7,7 @@ from tinyds.core.errors import TinydsError
 from tinyds.core.files import unused_path
 from tinyds.core.formatting import shown
 from tinyds.optim.groups import Hyperparameters
-from tinyds.planning.plan import Plan
+from tinyds.planning.plan import Plan, keys_of
 from tinyds.runs.checkpoint import Checkpoint, Damaged
 from tinyds.runs.directory import CheckpointDirectory
 from tinyds.runs.divergence import Divergence
@@ -18,7 +17,7 @@ from tinyds.runs.run_folder import RunFolder
 from tinyds.storage.urls import with_urls
 
 _LEARNING_RATE = "training.learning_rate"
-_SUSPECTS = ("training.precision", *(f"training.{field.name}" for field in dataclasses.fields(Hyperparameters)))
+_SUSPECTS = ("training.precision", *keys_of(Hyperparameters))
 _SLOWDOWN = 3
 
 
@@ -29,7 +28,7 @@ def diverged(plan: Plan, divergence: Divergence) -> str:
 
 def way_back(plan: Plan, last_good_step: int) -> str:
     """Say how to go on from the last good checkpoint, in a new folder, so that nothing is overwritten."""
-    run = RunFolder(plan.saving.output_dir)
+    run = RunFolder(plan.training.output_dir)
     checkpoint = _last_good_checkpoint(plan, run, last_good_step)
     settings = {"training.output_dir": str(unused_path(f"{run.path.absolute()}-retry"))}
     settings |= _gentler_settings(plan, checkpoint)
@@ -48,10 +47,10 @@ def _last_good_checkpoint(plan: Plan, run: RunFolder, last_good_step: int) -> Ch
     """The run's own or else, for a branch, the one that it started from or an earlier one beside that."""
     if step := newest_before(run.checkpoints.steps(), last_good_step):
         return run.checkpoints.at(step)
-    if not plan.saving.resume_from_checkpoint:
+    if not plan.training.resume_from_checkpoint:
         return None
     try:
-        start = branch_point(plan.saving.resume_from_checkpoint)
+        start = branch_point(plan.training.resume_from_checkpoint)
         if start.state().progress.step < last_good_step:
             return start
     except TinydsError:  # it is gone

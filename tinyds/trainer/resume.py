@@ -1,6 +1,5 @@
 """Where a run goes on from, and whether it is still the same run."""
 
-import dataclasses
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ from tinyds.optim.scaler import LossScale
 from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, recipe
 from tinyds.planning.model import changed_source_files
-from tinyds.planning.plan import DERIVED, Plan
+from tinyds.planning.plan import DERIVED, Plan, keys_of
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runs.directory import first_damage
 from tinyds.runs.divergence import LossWatch
@@ -89,11 +88,11 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
     differences += changes({key: state.settings[key] for key in fixed}, now)
     if not differences:
         return None
-    run = RunFolder(plan.saving.output_dir)
+    run = RunFolder(plan.training.output_dir)
     trust = " --trust-remote-code" if state.model.get("module") else ""
     its_settings = f" (--config {shlex.quote(with_urls(str(run.config)))}{trust} does)" if run.config.exists() else ""
     return (
-        f"cannot resume {plan.saving.resume_from_checkpoint or run.path} at step {state.progress.step:,}: "
+        f"cannot resume {plan.training.resume_from_checkpoint or run.path} at step {state.progress.step:,}: "
         f"{'; '.join(differences[:_DIFFERENCES_SHOWN])}. Put that back{its_settings}, or choose another "
         "training.output_dir. There, training.resume_from_checkpoint=CHECKPOINT goes on with other data, another "
         "length or another batch, and model.pretrained=CHECKPOINT starts a new run from these weights."
@@ -125,7 +124,7 @@ def accepted_changes(plan: Plan, state: TrainerState) -> list[str]:
 def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: RunFolder, guard: Guard) -> None:
     """With no step left to take, refuse changes under which the run would have had other results."""
     before, now = dict(state.settings if state else folder.settings()), plan.as_settings()
-    keys = {f"training.{field.name}" for part in (Schedule, Hyperparameters) for field in dataclasses.fields(part)}
+    keys = set(keys_of(Schedule, Hyperparameters))
     keys |= {
         "data.mask_documents",
         "data.eval_path",
@@ -202,7 +201,7 @@ def carried_on(progress: Progress, plan: Plan, folder: RunFolder) -> Progress:
 def restore(plan: Plan, engine: Engine, checkpoint: Checkpoint | None) -> Progress:
     """Fill the engine from a checkpoint, or with the initial weights if there is none."""
     if checkpoint is None:
-        engine.restore((name, None, tensor) for name, tensor in plan.model.initial_weights(plan.seed))
+        engine.restore((name, None, tensor) for name, tensor in plan.model.initial_weights(plan.training.seed))
         return Progress()
     state = checkpoint.state()
     engine.restore(_with_rows_for_new_positions(checkpoint.tensors(plan.model.shapes, plan.model.buffers), plan))

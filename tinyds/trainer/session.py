@@ -32,19 +32,19 @@ from tinyds.trainer.tracking import catch_up_trackers
 def run_session(
     plan: Plan, world: World, storage: RunStorage, interruptions: Interruptions, callbacks: Sequence[Callback] = ()
 ) -> TrainResult:
-    folder, hooks = RunFolder(plan.saving.output_dir), Callbacks(callbacks)
+    folder, hooks = RunFolder(plan.training.output_dir), Callbacks(callbacks)
     setup.require_precision(plan, world)
     if shortage := too_little_data(plan):
         raise UserError(shortage)
     with storage.claimed(folder, world), contextlib.ExitStack() as cleanup:
-        checkpoint = resume.starting_checkpoint(folder, storage, plan.saving.resume_from_checkpoint, world)
+        checkpoint = resume.starting_checkpoint(folder, storage, plan.training.resume_from_checkpoint, world)
         state = checkpoint.state() if checkpoint else None
         if state and (refusal := resume.refusal(plan, state)):
             raise UserError(refusal)
         finished_at = world.on_leader(lambda: _intact_final_step(folder))
         step = state.progress.step if state else finished_at or 0
         reason = _nothing_to_do(plan, folder, checkpoint, step, finished_at)
-        guard = Guard(plan.allow, console.warn)
+        guard = Guard(plan.training.allow, console.warn)
         if (reason or step >= plan.steps) and not plan.start.is_new_branch:
             world.on_leader(lambda: resume.refuse_unapplied_changes(plan, state, folder, guard))
         if reason:
@@ -165,7 +165,7 @@ def _nothing_to_do(
     is_own = checkpoint and checkpoint.path.parent == folder.checkpoints.path
     if step > plan.steps or (step == plan.steps and not is_own):
         raise UserError(f"the run is already at step {step:,}, but is set to {plan.steps:,}. Raise training.max_steps.")
-    if plan.stopping.stop_at_step and plan.stopping.stop_at_step <= step < plan.steps:
+    if plan.training.stop_at_step and plan.training.stop_at_step <= step < plan.steps:
         return f"{folder.path} is paused at step {step:,}. To go on, remove or raise training.stop_at_step."
     return None
 

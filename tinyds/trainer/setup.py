@@ -1,7 +1,6 @@
 """Builds the engine and the other parts of the loop from a plan."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 import torch
@@ -36,8 +35,8 @@ _SHARDED_FOR_MEMORY = 100e6  # parameters. Whoever shards more than this needs t
 
 def require_precision(plan: Plan, world: World) -> None:
     """Refuse a precision that this machine cannot run. The plan does not, as it may be made for another machine."""
-    hardware.require_precision(plan.execution.precision, world.device)
-    if plan.zero and plan.execution.precision == "fp16":
+    hardware.require_precision(plan.training.precision, world.device)
+    if plan.zero and plan.training.precision == "fp16":
         from tinyds.engines.zero.engine import deepspeed_runs_fp16
 
         if not deepspeed_runs_fp16():
@@ -49,30 +48,29 @@ def require_precision(plan: Plan, world: World) -> None:
 
 def disable_compile_if_unsupported(plan: Plan, world: World) -> Plan:
     """The plan, or one like it that does not compile, if torch.compile does not work on this machine."""
-    error = transforms.compile_failure(world.device) if plan.execution.torch_compile else None
+    error = transforms.compile_failure(world.device) if plan.training.torch_compile else None
     if error is None:
         return plan
     warning = f"torch.compile does not work here ({first_line(error)}), so the model runs uncompiled."
-    execution = dataclasses.replace(plan.execution, torch_compile=False)
-    return dataclasses.replace(plan, execution=execution, warnings=(*plan.warnings, warning))
+    return plan.with_training(warning, torch_compile=False)
 
 
 def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup | None) -> LanguageModel:
     """Build the model for training. A stock one has no weights yet."""
-    execution, attention = plan.execution, plan.attention_on(device)
+    training, attention = plan.training, plan.attention_on(device)
     adapter = plan.model.build()
     adapter.module.train()
     transforms.fuse_gelu(adapter)
-    if execution.torch_compile:
+    if training.torch_compile:
         transforms.compile_blocks(adapter)
-    if execution.gradient_checkpointing:
+    if training.gradient_checkpointing:
         transforms.recompute_blocks(adapter, attention)
-    return LanguageModel(adapter, plan.model.traits.head, attention, execution.torch_compile, sequence_group)
+    return LanguageModel(adapter, plan.model.traits.head, attention, training.torch_compile, sequence_group)
 
 
 def build_engine(plan: Plan, world: World) -> Engine:
     """Build the engine. Its weights are allocated but not initialized."""
-    execution, layout = plan.execution, plan.layout
+    training, layout = plan.training, plan.layout
     sharing = plan.batch.sequence_parallel_size
     group = SequenceGroup(world.rank % sharing, sharing, world.subgroup(sharing)) if sharing > 1 else None
     model = build_model(plan, world.device, group)
@@ -81,13 +79,13 @@ def build_engine(plan: Plan, world: World) -> Engine:
         from tinyds.engines.zero.engine import ZeroEngine
 
         return ZeroEngine(
-            model, plan.step_rules, world, plan.zero, plan.batch, layout.once_per_step, plan.logging.verbose
+            model, plan.step_rules, world, plan.zero, plan.batch, layout.once_per_step, plan.training.verbose
         )
     from tinyds.engines.native import FsdpEngine, ReplicatedEngine
 
-    if execution.engine == "fsdp":
-        return FsdpEngine(model, plan.step_rules, world, layout.shard_size, execution.fsdp_reshard_after_forward)
-    return ReplicatedEngine(model, plan.step_rules, world, ddp=execution.engine == "ddp")
+    if training.engine == "fsdp":
+        return FsdpEngine(model, plan.step_rules, world, layout.shard_size, training.fsdp_reshard_after_forward)
+    return ReplicatedEngine(model, plan.step_rules, world, ddp=training.engine == "ddp")
 
 
 def record_settings(plan: Plan, folder: RunFolder) -> str:
@@ -116,7 +114,7 @@ def build_loop(
         reshards = world.size > 1 and plan.layout.family in ("fsdp", "z3") and not plan.layout.once_per_step
         needs_memory = reshards and plan.model.size.parameters > _SHARDED_FOR_MEMORY
         hardware.keep_freed_memory(not needs_memory)
-    cleanup.enter_context(hardware.fast_matrix_products(world.device, plan.execution.tf32))
+    cleanup.enter_context(hardware.fast_matrix_products(world.device, plan.training.tf32))
 
     report = Report()
     if world.leads:
@@ -138,18 +136,18 @@ def build_loop(
     files = metadata_files(plan.model, data.seq_len, tokenizer_files)
     untrained = {*plan.model.buffers, *plan.model.frozen}
     writer = CheckpointWriter(
-        folder.checkpoints, world, files, plan.model.copies, untrained, plan.saving.save_total_limit, storage
+        folder.checkpoints, world, files, plan.model.copies, untrained, plan.training.save_total_limit, storage
     )
     return Loop(
         plan=plan,
         engine=engine,
         loader=closed_at_the_end(
-            Loader(plan.data.corpus, batcher, plan.batch.size, plan.seed, world, plan.start.position)
+            Loader(plan.data.corpus, batcher, plan.batch.size, plan.training.seed, world, plan.start.position)
         ),
         meter=Meter(plan, engine, progress, closed_at_the_end(WaitSampler(world.size))),
         evaluator=closed_at_the_end(Evaluator(plan, engine.inference, batcher)),
         checkpoints=closed_at_the_end(writer),
         report=report,
-        profiler=closed_at_the_end(Profiler(plan.logging.profile_steps, folder.profile, world.rank)),
-        stop_flags=closed_at_the_end(StopFlags(plan.stopping, interruptions, folder, writer, callbacks, world)),
+        profiler=closed_at_the_end(Profiler(plan.training.profile_steps, folder.profile, world.rank)),
+        stop_flags=closed_at_the_end(StopFlags(plan.training, interruptions, folder, writer, callbacks, world)),
     )

@@ -13,11 +13,11 @@ from enum import IntEnum
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from tinyds.config.schema import TrainingSettings
 from tinyds.runtime.launcher import Launch, Launchers, under_torchrun
 from tinyds.tracking.callbacks import Callbacks
 
 if TYPE_CHECKING:  # these import torch, and signals must be caught before that slow import
-    from tinyds.planning.plan import Stopping
     from tinyds.runs.run_folder import RunFolder
     from tinyds.runs.writer import CheckpointWriter
     from tinyds.runtime.distributed import World
@@ -106,14 +106,14 @@ class StopFlags:
 
     def __init__(
         self,
-        stopping: "Stopping",
+        training: TrainingSettings,
         interruptions: Interruptions,
         folder: "RunFolder",
         checkpoints: "CheckpointWriter",
         callbacks: Callbacks,
         world: "World",
     ) -> None:
-        self._stopping = stopping
+        self._training = training
         self._interruptions = interruptions
         self._folder = folder
         self._checkpoints = checkpoints
@@ -129,11 +129,11 @@ class StopFlags:
             return StopReason.FAILED_SAVE
         if self._callbacks.want_to_stop:
             return StopReason.CALLBACK
-        return max(self._interruptions.reason(self._stopping.max_minutes), self._stop_file_reason())
+        return max(self._interruptions.reason(self._training.max_minutes), self._stop_file_reason())
 
     def outcome(self, step: int, highest_flag: int) -> StopReason:
         """The reason to pause after a step, which is the same on all ranks."""
-        if not highest_flag and step == self._stopping.stop_at_step:
+        if not highest_flag and step == self._training.stop_at_step:
             return StopReason.STEP
         return StopReason(highest_flag)
 

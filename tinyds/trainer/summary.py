@@ -68,7 +68,7 @@ def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[s
         ("batch", f"{counted(batch.size, 'sequence')} of {plan.data.seq_len:,} tokens = {split}"),
         ("length", f"{counted(plan.steps, 'step')}, {run_tokens} tokens, {plan.epochs:,.2f} epochs"),
         ("optimizer", optimizer),
-        ("output", plan.saving.output_dir),
+        ("output", plan.training.output_dir),
         *_cache_lines(plan),
     ]
 
@@ -89,7 +89,7 @@ def _cache_lines(plan: Plan) -> list[tuple[str, str]]:
     uses = []
     if data_bytes := data_cache_bytes(plan):
         uses.append(f"{formatting.size(data_bytes)} on each node for the data")
-    if is_storage_url(plan.saving.output_dir):
+    if is_storage_url(plan.training.output_dir):
         uses.append(f"up to {formatting.size(disk_bytes(plan))} on the first node for the run")
     return [("cache", f"{cache_folder()}: {', and '.join(uses)}")] if uses else []
 
@@ -118,10 +118,10 @@ def _structure_features(model: ModelSpec) -> list[str]:
 
 
 def _engine_line(plan: Plan, device: str) -> str:
-    line = f"{_engine_name(plan)} on {plan.batch.ranks} x {device}, {plan.execution.precision}"
+    line = f"{_engine_name(plan)} on {plan.batch.ranks} x {device}, {plan.training.precision}"
     if plan.origins["training.precision"] == DERIVED:
         line += " (auto)"
-    if plan.execution.torch_compile:
+    if plan.training.torch_compile:
         line += ", compiled"
     return line
 
@@ -173,7 +173,7 @@ def _reason(plan: Plan, key: str, preference: str, preferred: Layout) -> str:
 
 def _engine_name(plan: Plan) -> str:
     if plan.zero is None:
-        return {"single": "one process", "ddp": "DDP", "fsdp": "FSDP2"}[plan.execution.engine]
+        return {"single": "one process", "ddp": "DDP", "fsdp": "FSDP2"}[plan.training.engine]
     return f"ZeRO-{plan.zero.stage}{' with CPU offload' if plan.zero.offloads_optimizer else ''}"
 
 
@@ -193,7 +193,7 @@ def show_start(plan: Plan, world: World, checkpoint: Checkpoint | None, changes:
 
 def show_end(plan: Plan, result: TrainResult, reason_to_pause: str, best_step: int | None) -> None:
     if not result.finished:
-        unless = "without stop_at_step " if result.step == plan.stopping.stop_at_step else ""
+        unless = "without stop_at_step " if result.step == plan.training.stop_at_step else ""
         console.say(f"\nPaused at step {result.step:,} of {plan.steps:,} ({reason_to_pause}), saved in {result.model}.")
         console.say(f"The same command {unless}resumes.")
         return
@@ -228,7 +228,7 @@ def out_of_memory(plan: Plan, world: World) -> str:
     if plan.layout.once_per_step and plan.layout.family != "ddp":
         name = "fsdp_reshard_after_forward" if plan.layout.family == "fsdp" else "zero_reduce_every_micro_batch"
         remedies.append(f"set training.{name}=true")
-    if not plan.execution.gradient_checkpointing:
+    if not plan.training.gradient_checkpointing:
         remedies.append("set training.gradient_checkpointing=true")
     if not smaller:
         remedies.append("split each sequence over more ranks with training.sequence_parallel_size")

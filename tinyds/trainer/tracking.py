@@ -14,9 +14,9 @@ from tinyds.trainer.summary import hyperparameters
 def catch_up_trackers(plan: Plan, folder: RunFolder, step: int) -> None:
     """For a run with no step to take, send whatever its trackers missed when it ended."""
     ending: Ending = "finished" if step >= plan.steps else "paused"
-    behind = tuple(name for name in plan.logging.report_to if not has_whole_log(folder.trackers, name, ending))
+    behind = tuple(name for name in plan.training.report_to if not has_whole_log(folder.trackers, name, ending))
     if behind:
-        plan = dataclasses.replace(plan, logging=dataclasses.replace(plan.logging, report_to=behind))
+        plan = plan.with_training(report_to=behind)
         with start_trackers(plan, folder, step, folder.config.read_text("utf-8") if folder.config.exists() else ""):
             pass
 
@@ -24,7 +24,7 @@ def catch_up_trackers(plan: Plan, folder: RunFolder, step: int) -> None:
 def start_trackers(plan: Plan, folder: RunFolder, resumed_at: int, config_text: str) -> Trackers:
     run = RunDescription(
         name=folder.path.resolve().name,
-        given_name=plan.logging.run_name,
+        given_name=plan.training.run_name,
         folder=folder.trackers.absolute(),
         metrics=folder.metrics.absolute(),
         resumed_at=resumed_at,
@@ -34,7 +34,7 @@ def start_trackers(plan: Plan, folder: RunFolder, resumed_at: int, config_text: 
         hyperparameters=hyperparameters(plan),
         config_text=config_text,
     )
-    return Trackers(plan.logging.report_to, run, plan.logging.verbose)
+    return Trackers(plan.training.report_to, run, plan.training.verbose)
 
 
 def _recipe_digest(plan: Plan) -> str:
@@ -42,12 +42,12 @@ def _recipe_digest(plan: Plan) -> str:
     recipe = [
         plan.model.identity(),
         plan.as_settings()["model.pretrained"],
-        plan.saving.resume_from_checkpoint,
+        plan.training.resume_from_checkpoint,
         plan.data.corpus.identity(),
         plan.data.seq_len,
         plan.data.mask_documents,
         plan.batch.size,
-        plan.seed,
+        plan.training.seed,
         dataclasses.asdict(plan.schedule),
         dataclasses.asdict(plan.optimizer),
     ]

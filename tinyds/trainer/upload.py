@@ -4,11 +4,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from tinyds.config.schema import TrainingSettings
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
 from tinyds.models.folder import metadata_files
-from tinyds.planning.plan import Plan, Upload
+from tinyds.planning.plan import Plan
 from tinyds.publish import hub
 from tinyds.publish.export import export, refuse_a_stock_type, refuse_to_publish, scratch_folder
 from tinyds.publish.hub import push
@@ -18,9 +19,8 @@ from tinyds.storage.urls import with_urls
 
 @dataclass(frozen=True)
 class RunUpload:
-    settings: Upload
+    settings: TrainingSettings
     name: str
-    allow: tuple[str, ...]
     repository: str | None  # the full name, if the token has been checked
 
     @classmethod
@@ -30,14 +30,14 @@ class RunUpload:
         A run that has started is never held up for the Hub, since a requeued job has nobody to start it again. It is
         checked when it is time to upload.
         """
-        settings, folder = plan.upload, RunFolder(plan.saving.output_dir)
+        settings, folder = plan.training, RunFolder(plan.training.output_dir)
         name = settings.hub_model_id or folder.path.resolve().name
         saved = folder.checkpoints.newest_state()
         before = saved.settings if saved else {}
         if before.get("training.push_to_hub") and before.get("training.hub_model_id") == settings.hub_model_id:
-            return cls(settings, name, plan.allow, repository=None)
+            return cls(settings, name, repository=None)
         if not plan.model.is_stock:
-            guard = Guard(plan.allow, lambda text: None)  # the upload itself says what is allowed
+            guard = Guard(plan.training.allow, lambda text: None)  # the upload itself says what is allowed
             refuse_a_stock_type(json.loads(metadata_files(plan.model, plan.data.seq_len, {})["config.json"]), guard)
             refuse_to_publish(plan.model.source_files, guard)
         try:
@@ -47,10 +47,10 @@ class RunUpload:
                 raise
             console.warn("cannot reach the Hub to check your token. Training goes on, and it is checked later.")
             repository = None
-        return cls(settings, name, plan.allow, repository)
+        return cls(settings, name, repository)
 
     def push(self, run: Path) -> None:
-        guard, private = Guard(self.allow, console.warn), self.settings.hub_private_repo
+        guard, private = Guard(self.settings.allow, console.warn), self.settings.hub_private_repo
         repository = self.repository or hub.writable_repository(self.name, private)
         with scratch_folder(run / "upload") as scratch:
             export(run, scratch / "model", guard, is_for_the_hub=True)
