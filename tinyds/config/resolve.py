@@ -68,6 +68,8 @@ class Config:
     warnings: list[str]
     refusals: list[Refusal]
     sources: dict[str, Layer]  # the layer that each `section.key` came from
+    presets: list[str]  # by name
+    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the defaults of a run that has begun
 
     def origin(self, key: str) -> str:
         return self.sources[key].origin if key in self.sources else DEFAULT
@@ -129,7 +131,8 @@ def load_config(
         ]
     refusals = [each for layer in (*files, command_line) for each in layer.against_pushing]
     refusals = refusals if settings.training.push_to_hub else []
-    config = Config(settings, ds, warnings, refusals, sources)
+    names = [preset.origin.removeprefix("preset ") for preset in presets]
+    config = Config(settings, ds, warnings, refusals, sources, names)
     return dataclasses.replace(config, warnings=warnings + _review_ds_config(config))
 
 

@@ -21,9 +21,9 @@ _JUMP = 1.25  # a learning rate that changes by more than this factor at a resum
 def start_of(saved: TrainerState | None, branch_from: str | None, data: DataPlan) -> Start:
     """Where the run starts. `branch_from` is given if `saved` is the parent's state, and not the run's own."""
     if saved is None:
-        return Start(DataPosition(), lineage=(), is_new_branch=False, preset_values={})
+        return Start(DataPosition(), lineage=(), is_new_branch=False)
     if branch_from is None:
-        return Start(saved.position, tuple(saved.lineage), is_new_branch=False, preset_values=saved.preset_values)
+        return Start(saved.position, tuple(saved.lineage), is_new_branch=False)
     step, settings = saved.progress.step, saved.settings
     seq_len, batch_size = settings["data.seq_len"], settings["training.global_batch_size"]
     position = saved.position.at(step, batch_size, seq_len)
@@ -38,7 +38,7 @@ def start_of(saved: TrainerState | None, branch_from: str | None, data: DataPlan
         global_batch_size=batch_size,
         learning_rate=schedule_of(saved).learning_rate_at(step),
     )
-    return Start(position, (*saved.lineage, parent), is_new_branch=True, preset_values=saved.preset_values)
+    return Start(position, (*saved.lineage, parent), is_new_branch=True)
 
 
 def _mixture_of(saved: TrainerState) -> list[tuple[str, float]]:

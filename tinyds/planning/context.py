@@ -11,7 +11,7 @@ from tinyds.data.packed import Corpus
 from tinyds.models.config import CONTEXT_FIELDS, ModelConfig, context_of, model_config, recorded_config
 from tinyds.runs.state import TrainerState
 
-ORIGIN = "data.seq_len"
+CONTEXT_ORIGIN = "data.seq_len"
 
 
 def with_trained_context(config: Config, corpus: Corpus, saved: TrainerState | None) -> Config:
@@ -41,7 +41,7 @@ def with_trained_context(config: Config, corpus: Corpus, saved: TrainerState | N
         context = max(context, present)
 
     is_as_it_would_be = context == (given or present) and not (saved and not given and key in saved.settings)
-    return config if is_as_it_would_be else with_values(config, {key: context}, ORIGIN)
+    return config if is_as_it_would_be else with_values(config, {key: context}, CONTEXT_ORIGIN)
 
 
 def _new_model(config: Config, corpus: Corpus) -> ModelConfig | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tinyds.config.batch import Batch, count_steps, split_batch, token_budget, whole_steps
 from tinyds.config.ds_config.resolve import ZeroConfig, resolve_zero_config
+from tinyds.config.kept import defaults_to_keep, with_kept_defaults
 from tinyds.config.resolve import LENGTH_KEYS, Config
 from tinyds.config.schema import ResolvedTraining, TrainingSettings
 from tinyds.core.allow import Guard
@@ -22,7 +23,7 @@ from tinyds.models.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, checks, fitting, recipe
 from tinyds.planning.checks import check_splitting, held_out_streams
-from tinyds.planning.context import with_trained_context
+from tinyds.planning.context import CONTEXT_ORIGIN, with_trained_context
 from tinyds.planning.layout import Layout, Workload
 from tinyds.planning.model import plan_model, require_trust_in_a_record
 from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, part_of, usable_context
@@ -40,6 +41,9 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     tokenizer = tokenizer_of(corpus, expected=settings.model.tokenizer_name)
     saved = state_so_far(training.output_dir, training.resume_from_checkpoint)
     has_own_state = state_so_far(training.output_dir, branch_from=None) is not None
+    if saved:
+        config = with_kept_defaults(config, saved.defaults, saved.settings.get("model.depth"), not has_own_state)
+        settings, training = config.settings, config.settings.training
     warnings = list(config.warnings)
     guard = Guard(training.allow, warnings.append, has_begun=has_own_state)
     model_guard = Guard(training.allow, warnings.append, has_begun=saved is not None)  # a branch has its parent's
@@ -47,8 +51,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         guard.refuse(*refusal)
     require_trust_in_a_record(config, has_own_state)
 
-    config = recipe.with_defaults_as_begun(config, saved)
-    config = recipe.with_context(config, saved)
+    config = recipe.with_context(config)
     config = with_trained_context(config, corpus, saved)
     model = plan_model(config, corpus.primary, tokenizer, saved, model_guard)
     data = _data(config, corpus, tokenizer, model)
@@ -90,12 +93,12 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
     layout, batch = fitting.fit(workload, layouts, batches, machine)
 
-    config = recipe.with_warmup(config, _lengths(training, budget, batch, seq_len, start)["max_steps"], saved)
+    config = recipe.with_warmup(config, _lengths(training, budget, batch, seq_len, start)["max_steps"])
     lengths = _lengths(config.settings.training, budget, batch, seq_len, start)
     tokens_per_step = batch.size * seq_len
-    config = recipe.with_optimizer(config, tokens_per_step, lengths["max_steps"] * tokens_per_step, width, saved)
-    config = recipe.with_chat_learning_rate(config, width, saved)
-    config = recipe.with_tuning_rates(config, width, saved)
+    config = recipe.with_optimizer(config, tokens_per_step, lengths["max_steps"] * tokens_per_step, width)
+    config = recipe.with_chat_learning_rate(config, width)
+    config = recipe.with_tuning_rates(config, width)
     values = dict(config.settings.training) | batch.as_settings() | lengths
     values |= _layout_settings(layout, training, machine)
     values["engine"] = engine
@@ -116,6 +119,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         start=start,
         training=resolved.model_copy(update={"allow": allowed}),
         zero=zero,
+        defaults=defaults_to_keep(config, saved.defaults if saved else None, not_from=[CONTEXT_ORIGIN]),
         tasks=tasks,
         origins=_origins(config, values),
         stated=frozenset(filter(config.stated, config.sources)),

@@ -13,6 +13,7 @@ import torch
 
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
+from tinyds.config.kept import KeptDefaults
 from tinyds.config.schema import ResolvedTraining
 from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
@@ -67,7 +68,6 @@ class Start:
     position: DataPosition
     lineage: tuple[Ancestor, ...]
     is_new_branch: bool  # whether it has no checkpoint of its own yet
-    preset_values: Mapping[str, Any]  # as in TrainerState
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Plan:
     training: ResolvedTraining
     zero: ZeroConfig | None  # when the engine is ZeRO
     tasks: tuple[EncodedTask, ...]  # those of training.eval_tasks, read and tokenized
+    defaults: KeptDefaults  # for checkpoints to record
     origins: Mapping[str, str]  # where each `section.key` came from: a file, a preset, DERIVED and so on
     stated: frozenset[str]  # the keys that the user wrote
     given: Mapping[str, Any]  # the settings that were set, as they were written. They are only for showing

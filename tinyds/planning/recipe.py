@@ -2,16 +2,15 @@
 
 Those of `fast` run between two points. One is the preset itself, which was tuned on seconds of training at depth 2. The
 other is nanochat's published recipe for depth 12. Past that, they are nanochat's own rules. A value that the user
-states is left alone.
+states is left alone, and so is one that a run has begun with.
 """
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tinyds.config.ds_config.translate import implied_origin
-from tinyds.config.resolve import SCHEDULER, Config, with_values
-from tinyds.runs.state import TrainerState
+from tinyds.config.kept import with_ruled_values
+from tinyds.config.resolve import Config
 
 ORIGIN = "the fast recipe"
 CHAT_ORIGIN = "the chat recipe"
@@ -68,17 +67,7 @@ _SCALES = (
 )
 
 
-def with_defaults_as_begun(config: Config, saved: TrainerState | None) -> Config:
-    """Keep a run that has begun on the values that its preset had then, and on its schedule."""
-    if saved is None:
-        return config
-    values = {key: value for key, value in saved.preset_values.items() if config.origin(key).startswith("preset ")}
-    if config.ds_config and config.origin(SCHEDULER) == implied_origin(config.ds_config):  # by having no scheduler
-        values[SCHEDULER] = saved.settings[SCHEDULER]
-    return with_values(config, values, "the checkpoint")
-
-
-def with_context(config: Config, saved: TrainerState | None) -> Config:
+def with_context(config: Config) -> Config:
     """Set the context, the RoPE base and the heads for the depth."""
     scale = _scale_of(config)
     if scale is None:
@@ -98,16 +87,16 @@ def with_context(config: Config, saved: TrainerState | None) -> Config:
     shape_is_the_depths = not any(map(config.stated, (_HEADS, "model.hidden_size", "model.num_key_value_heads")))
     if shape_is_the_depths and model["model.hidden_size"] % scale.head_width == 0:
         values[_HEADS] = model["model.hidden_size"] // scale.head_width
-    return with_values(config, _or_as_begun(values, config, saved), ORIGIN)
+    return with_ruled_values(config, values, ORIGIN)
 
 
-def with_warmup(config: Config, steps: int, saved: TrainerState | None) -> Config:
+def with_warmup(config: Config, steps: int) -> Config:
     """Set the warm-up for the depth. It takes at most half of a short run."""
     scale = _scale_of(config)
     if scale is None or config.origin(_WARMUP) != _PRESET:
         return config
     values = {_WARMUP: min(scale.warmup_steps, steps // 2)}
-    return with_values(config, _or_as_begun(values, config, saved), ORIGIN)
+    return with_ruled_values(config, values, ORIGIN)
 
 
 def _scale_of(config: Config) -> _Scale | None:
@@ -119,13 +108,6 @@ def _scale_of(config: Config) -> _Scale | None:
     if not has_the_presets_model or model.module or not model.depth:
         return None
     return next((scale for scale in reversed(_SCALES) if scale.depth <= model.depth), None)
-
-
-def _or_as_begun(values: dict[str, Any], config: Config, saved: TrainerState | None) -> dict[str, Any]:
-    """The rule's values, or those of the run that is being resumed or branched from, if it has the same depth."""
-    if saved is None or saved.settings.get("model.depth") != config.settings.model.depth:
-        return values
-    return {key: saved.settings.get(key, value) for key, value in values.items()}
 
 
 def with_batch(config: Config, budget: float | None, width: int, seq_len: int, samples: int) -> Config:
@@ -142,11 +124,11 @@ def with_batch(config: Config, budget: float | None, width: int, seq_len: int, s
     else:
         tokens = _batch_tokens(budget)
     sequences = 2 ** max(0, round(math.log2(tokens / max(seq_len, _SMALL_SEQ_LEN))))
-    return with_values(config, {_BATCH: sequences}, ORIGIN)
+    return with_ruled_values(config, {_BATCH: sequences}, ORIGIN)
 
 
-def with_optimizer(config: Config, batch_tokens: int, budget: int, width: int, saved: TrainerState | None) -> Config:
-    """Set the learning rate, the momenta and the weight decay. A run that has begun keeps those that it was given."""
+def with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) -> Config:
+    """Set the learning rate, the momenta and the weight decay."""
     left_to_the_preset = [name for name in _OPTIMIZER_KEYS if config.origin(f"training.{name}") == _PRESET]
     if not left_to_the_preset:
         return config
@@ -154,9 +136,7 @@ def with_optimizer(config: Config, batch_tokens: int, budget: int, width: int, s
     values: dict[str, Any] = {f"training.{name}": ruled[name] for name in left_to_the_preset}
     if config.stated("training.weight_decay") and "training.embedding_weight_decay" in values:
         values["training.embedding_weight_decay"] = None  # a stated decay is for all the weights
-    if saved:
-        values |= {key: saved.settings[key] for key in values if key in saved.from_recipe}
-    return with_values(config, values, ORIGIN)
+    return with_ruled_values(config, values, ORIGIN)
 
 
 def with_chat_batch(config: Config, samples: int) -> Config:
@@ -166,21 +146,19 @@ def with_chat_batch(config: Config, samples: int) -> Config:
     sequences = min(config.settings.training.global_batch_size or 1, samples)
     while 2 * sequences <= min(_LARGEST_CHAT_BATCH, samples / _FEWEST_STEPS_A_PASS):
         sequences *= 2
-    return with_values(config, {_BATCH: sequences}, CHAT_ORIGIN)
+    return with_ruled_values(config, {_BATCH: sequences}, CHAT_ORIGIN)
 
 
-def with_chat_learning_rate(config: Config, width: int, saved: TrainerState | None) -> Config:
-    """Lower the `chat` preset's learning rate in proportion to the width. A run that has begun keeps its own."""
+def with_chat_learning_rate(config: Config, width: int) -> Config:
+    """Lower the `chat` preset's learning rate in proportion to the width."""
     key = _LEARNING_RATE
     if config.origin(key) != _CHAT_PRESET:
         return config
     rate = float(f"{config.settings.training.learning_rate * min(1, _SMALL_WIDTH / width):.3g}")
-    if saved and key in saved.from_recipe and saved.settings["model.pretrained"]:
-        rate = saved.settings[key]
-    return with_values(config, {key: rate}, CHAT_ORIGIN)
+    return with_ruled_values(config, {key: rate}, CHAT_ORIGIN)
 
 
-def with_tuning_rates(config: Config, width: int, saved: TrainerState | None) -> Config:
+def with_tuning_rates(config: Config, width: int) -> Config:
     """Lower the learning rates for a pretrained model. Those for a new one undo what it knows within a few steps."""
     training = config.settings.training
     if not config.settings.model.pretrained:
@@ -189,13 +167,10 @@ def with_tuning_rates(config: Config, width: int, saved: TrainerState | None) ->
     if config.origin(_LEARNING_RATE) != CHAT_ORIGIN:
         rate = min(training.learning_rate, _TUNING_RATE * min(1, _SMALL_WIDTH / width))
         ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
-    if saved:
-        ruled = {key: saved.settings.get(key, value) for key, value in ruled.items()}
     given = config.settings.flat()
-    values = {
-        key: value for key, value in ruled.items() if not _is_chosen_for_tuning(config, key) and value != given[key]
-    }
-    return with_values(config, values, TUNING_ORIGIN)
+    values = {key: value for key, value in ruled.items() if not _is_chosen_for_tuning(config, key)}
+    values = {key: value for key, value in values.items() if config.kept.get(key, value) != given[key]}
+    return with_ruled_values(config, values, TUNING_ORIGIN)
 
 
 def _is_chosen_for_tuning(config: Config, key: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tinyds.config.kept import KeptDefaults
 from tinyds.core.formatting import shown
 from tinyds.data.order import DataPosition
 from tinyds.runs.divergence import LossWatch
@@ -58,8 +59,7 @@ class TrainerState(BaseModel):
     settings: dict[str, Any]  # as resolved, by `section.key`
     model: dict[str, Any]
     data: list[tuple[str, float]]  # each source's fingerprint and share
-    from_recipe: list[str] = []  # the settings that a preset's rules chose, which a resume keeps
-    preset_values: dict[str, Any] = {}  # what the run's preset gave when it began, where it now gives something else
+    defaults: KeptDefaults
     position: DataPosition = DataPosition()  # at which the run started
     lineage: list[Ancestor] = []  # oldest first
     source: dict[str, str] = {}  # for the user's own model: the SHA-256 of each source file

@@ -16,7 +16,7 @@ from tinyds.models.spec import ModelSpec
 from tinyds.optim.groups import Hyperparameters
 from tinyds.optim.scaler import LossScale
 from tinyds.optim.schedule import Schedule
-from tinyds.planning import branch, recipe
+from tinyds.planning import branch
 from tinyds.planning.model import changed_source_files
 from tinyds.planning.plan import DERIVED, Plan, keys_of
 from tinyds.runs.checkpoint import Checkpoint
@@ -171,8 +171,7 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
         settings=plan.as_settings(),
         model=plan.model.identity(),
         data=plan.data.corpus.identity(),
-        from_recipe=[key for key, origin in plan.origins.items() if origin in (recipe.ORIGIN, recipe.CHAT_ORIGIN)],
-        preset_values=dict(plan.start.preset_values),
+        defaults=plan.defaults,
         position=plan.start.position,
         lineage=list(plan.start.lineage),
         source=plan.model.source_digests(),
