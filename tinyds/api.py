@@ -4,23 +4,23 @@ Each imports its libraries only when it runs, so that `import tinyds` and `--hel
 """
 
 import contextlib
-import functools
 import inspect
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from tinyds.config.resolve import load_config
 from tinyds.core.allow import Guard
 from tinyds.core.console import console, say, warn
 from tinyds.core.errors import UserError
 from tinyds.core.libraries import quiet_libraries
+from tinyds.core.options import ALLOW, Flag, names_its_arguments, option
 from tinyds.core.unblocked import unblocked_output
 from tinyds.models.own import code
+from tinyds.preprocess.settings import HELD_OUT, PrepSettings, resolve_settings
 from tinyds.runtime.launcher import Launch, adopt_other_launchers_ranks
 from tinyds.storage.urls import local_path, url_of
 from tinyds.sweeps.result import SweepResult
@@ -35,89 +35,62 @@ if TYPE_CHECKING:
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 GGUF_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "q8_0": None}  # and the dtype that implies each
 StrPath = str | os.PathLike[str]
+Function = TypeVar("Function", bound=Callable[..., Any])
 Names = str | Iterable[str] | None
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+
+# The arguments that several functions share.
+ModelName = Annotated[
+    str | Path, Flag("a run folder, a checkpoint, or any transformers folder or Hub name", "MODEL", is_positional=True)
+]
+Best = Annotated[bool, Flag("use the run's checkpoint with the lowest validation loss")]
+Trust = Annotated[bool, Flag("run the code that the model brings")]
+Allow = Annotated[Names, ALLOW]
 
 
-def _errors_name_arguments(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a function's errors say `top_k` where the command's say --top-k."""
-    arguments = {f"--{name.replace('_', '-')}": f"`{name}`" for name in inspect.signature(function).parameters}
-    any_flag = re.compile(r"(?<!\S)--[a-z-]+")
-
-    @functools.wraps(function)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
-            return function(*args, **kwargs)
-        except UserError as error:
-            error.args = (any_flag.sub(lambda flag: arguments.get(flag[0], flag[0]), str(error)),)
-            raise
-
-    return wrapper
+def _takes_preps_settings(function: Function) -> Function:
+    """Show the fields of PrepSettings as the function's keyword arguments, in place of `**settings`."""
+    signature = inspect.signature(function)
+    sources, recipe, _ = signature.parameters.values()
+    fields = [each for each in inspect.signature(PrepSettings).parameters.values() if each.name != "sources"]
+    function.__signature__ = signature.replace(parameters=[sources, *fields, recipe])  # type: ignore[attr-defined]
+    return function
 
 
-@_errors_name_arguments
+@names_its_arguments
+@_takes_preps_settings
 def prep(
-    *sources: StrPath | Iterable[Any],
-    out: StrPath | None = None,
-    tokenizer: StrPath | None = None,
-    block_size: int | None = None,
-    validation: StrPath | Iterable[Any] | float | None = None,
-    test: StrPath | Iterable[Any] | float | None = None,
-    text_column: str | None = None,
-    separator: str | None = None,
-    encoding: str | None = None,
-    limit: int | None = None,
-    skip_bad_records: bool = False,
-    parse_special_tokens: bool = False,
-    chat: bool = False,
-    chat_template: StrPath | None = None,
-    workers: int | None = None,
-    recipe: StrPath | None = None,
-    overwrite: bool = False,
-    allow: str | Iterable[str] | None = None,
+    *sources: Annotated[
+        StrPath | Iterable[Any],
+        Flag("what to pack (default: the built-in corpus)", "SOURCE", is_positional=True, takes_many=True),
+    ],
+    recipe: Annotated[
+        StrPath | None, Flag("a YAML file of these settings, or a bundled one: tinystories, fineweb-edu, pile", "FILE")
+    ] = None,
+    **settings: Any,
 ) -> Path | str:
     """Pack `sources` as `tinyds prep` does, and return the packed folder, or its URL if `out` is one.
 
     A source is a path, a Hub name, a list of paths, a dataset from `datasets`, or any iterable of strings or dicts.
-    Each other argument is the flag of that name. One left as None takes the recipe's value, or else the default.
-    Raises UserError for a mistake in the arguments or the input.
+    Each other argument is the flag of that name. One that is left out or None takes the recipe's value, or else the
+    default. Raises UserError for a mistake in the arguments or the input.
     """
     from tinyds.preprocess.display import packing_progress, show_summary
     from tinyds.preprocess.job import pack
     from tinyds.preprocess.objects import ObjectSources
-    from tinyds.preprocess.settings import resolve_settings
     from tinyds.preprocess.stored import mirrored
 
     objects = ObjectSources()
-    flags = {
-        "sources": [name for source in sources for name in objects.names_of(source)] or None,
-        "out": out,
-        "tokenizer": tokenizer,
-        "block_size": block_size,
-        "validation": objects.held_out(validation),
-        "test": objects.held_out(test),
-        "text_column": text_column,
-        "separator": separator,
-        "encoding": encoding,
-        "limit": limit,
-        "skip_bad_records": skip_bad_records or None,
-        "parse_special_tokens": parse_special_tokens or None,
-        "chat": chat or None,
-        "chat_template": chat_template,
-        "workers": workers,
-        "overwrite": overwrite or None,
-        "allow": allow,
-    }
-    settings = resolve_settings(flags, recipe)
+    names = [name for source in sources for name in objects.names_of(source)]
+    settings |= {split: objects.held_out(settings.get(split)) for split in HELD_OUT}
+    resolved = resolve_settings(dict(sources=names or None, **settings), recipe)
     started = time.monotonic()
-    with objects, packing_progress(settings.allow) as progress, mirrored(settings, progress) as local:
+    with objects, packing_progress(resolved.allow) as progress, mirrored(resolved, progress) as local:
         packed = pack(local, objects, progress)
     if packed.already_done:
         headline = f"{packed.folder} is up to date: the input and settings are unchanged."
     else:
         headline = f"Packed {packed.folder} in {time.monotonic() - started:.1f} s."
-    show_summary(headline, packed, settings.tokenizer_name)
+    show_summary(headline, packed, resolved.tokenizer_name)
     return str(url) if (url := url_of(packed.folder)) else packed.folder
 
 
@@ -167,17 +140,20 @@ def train(
     return result
 
 
-@_errors_name_arguments
+@names_its_arguments
 def sweep(
     settings: Mapping[str, Any] | None = None,
     *,
-    grid: Mapping[str, Iterable[Any]],
-    out: StrPath,
+    grid: Annotated[
+        Mapping[str, Iterable[Any]],
+        Flag("a setting, or config or ds_config, and the values to try; may be repeated", "KEY=A,B", is_repeated=True),
+    ],
+    out: Annotated[StrPath, Flag("the folder for the trials and their results", "DIR")],
     config: str | Path | Sequence[str | Path] = (),
     ds_config: str | Path | None = None,
-    jobs: int | None = None,
-    ranks: int = 1,
-    plot: StrPath | None = None,
+    jobs: Annotated[int | None, Flag("trials at a time (default: one a free GPU or core)", "N")] = None,
+    ranks: Annotated[int, Flag("ranks for each trial", "N")] = 1,
+    plot: Annotated[StrPath | None, Flag("also write the plot here, as .pdf, .svg or .png", "FILE")] = None,
 ) -> SweepResult:
     """Train a run for each combination of `grid`'s values, or resume them, and compare their results.
 
@@ -188,12 +164,12 @@ def sweep(
     from tinyds.sweeps.grid import points_of
     from tinyds.sweeps.runner import Runner
 
-    for flag, count in (("--jobs", jobs), ("--ranks", ranks)):
+    for name, count in (("jobs", jobs), ("ranks", ranks)):
         if count is not None and count < 1:
-            raise UserError(f"{flag} must be at least 1, not {count}.")
+            raise UserError(f"{option(name)} must be at least 1, not {count}.")
     adopt_other_launchers_ranks()
     if Launch.from_environment().size > 1:
-        raise UserError("a sweep starts its own ranks. Run it without a launcher, and give it --ranks.")
+        raise UserError(f"a sweep starts its own ranks. Run it without a launcher, and give it {option('ranks')}.")
     points, folder = points_of(grid), SweepFolder(local_path(out))
     config_files = [config] if isinstance(config, str | Path) else config
     with contextlib.closing(Runner()) as runner, quiet_libraries():
@@ -206,17 +182,26 @@ def sweep(
         return run_sweep(shared, points, folder, ranks, jobs, plot_file, runner, train)
 
 
-@_errors_name_arguments
+@names_its_arguments
 def evaluate(
-    model: str | Path,
+    model: ModelName,
     *,
-    data: str | Path | None = None,
-    split: str | None = None,
-    tasks: StrPath | Iterable[StrPath] | None = None,
-    seq_len: int | None = None,
-    best: bool = False,
-    trust_remote_code: bool = False,
-    allow: Names = (),
+    data: Annotated[str | Path | None, Flag("packed data (default: the run's own, or data/packed)", "DIR")] = None,
+    split: Annotated[str | None, Flag("default: validation", choices=("train", "validation", "test"))] = None,
+    tasks: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Flag(
+            "task files, or hellaswag, piqa, arc_easy and lambada_openai; they need no packed data",
+            "T",
+            takes_many=True,
+        ),
+    ] = None,
+    seq_len: Annotated[
+        int | None, Flag("default: the run's own, or the block size; for tasks, the model's context", "N")
+    ] = None,
+    best: Best = False,
+    trust_remote_code: Trust = False,
+    allow: Allow = (),
 ) -> dict[str, Any]:
     """Score a model in fp32 on every token of a packed split but the first, or on tasks.
 
@@ -226,10 +211,10 @@ def evaluate(
     With `best`, a run stands for its checkpoint with the lowest validation loss.
     """
     if seq_len is not None and seq_len < 1:
-        raise UserError(f"--seq-len must be at least 1, not {seq_len}.")
+        raise UserError(f"{option('seq_len')} must be at least 1, not {seq_len}.")
     task_sources = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks or [])
     if not all(isinstance(source, str | os.PathLike) for source in task_sources):
-        raise UserError("--tasks takes the paths of task files, or the names of tasks.")
+        raise UserError(f"{option('tasks')} takes the paths of task files, or the names of tasks.")
     with _ranks_joined() as world:
         from tinyds.evaluation.saved_model import score_model
 
@@ -237,29 +222,31 @@ def evaluate(
         return score_model(model, data, split, task_files, seq_len, best, trust_remote_code, Guard(allow, warn), world)
 
 
-@_errors_name_arguments
+@names_its_arguments
 def generate(
-    model: str | Path,
-    prompt: str | Sequence[dict[str, Any]] = "",
+    model: ModelName,
+    prompt: Annotated[
+        str | Sequence[dict[str, Any]], Flag("default: start a new document, or with --chat a conversation", "TEXT")
+    ] = "",
     *,
-    chat: bool = False,
-    system: str | None = None,
-    max_new_tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int = 50,
-    top_p: float = 1.0,
-    seed: int | None = None,
+    chat: Annotated[bool, Flag("answer --prompt, or else each line that you type")] = False,
+    system: Annotated[str | None, Flag("a system message, for --chat", "TEXT")] = None,
+    max_new_tokens: Annotated[int, Flag("the most tokens to write", "N")] = 200,
+    temperature: Annotated[float, Flag("0 is greedy", "X")] = 0.8,
+    top_k: Annotated[int, Flag("draw among this many likeliest tokens; 0 for no limit", "N")] = 50,
+    top_p: Annotated[float, Flag("draw among the likeliest tokens that have this much probability", "X")] = 1.0,
+    seed: Annotated[int | None, Flag("default: another text each time", "N")] = None,
     on_text: Callable[[str], None] | None = None,
-    best: bool = False,
-    trust_remote_code: bool = False,
-    allow: Names = (),
+    best: Best = False,
+    trust_remote_code: Trust = False,
+    allow: Allow = (),
 ) -> str:
     """Continue a prompt, and return it with its continuation. `on_text` is given each part as it is written.
 
     With `chat`, return only the model's answer. The prompt is then a user's message, or a list of messages.
     """
     if not chat and (system is not None or not isinstance(prompt, str)):
-        raise UserError("--system and a list of messages are for --chat alone. Add that.")
+        raise UserError(f"{option('system')} and a list of messages are for {option('chat')} alone. Add that.")
     show = on_text or (lambda text: None)
     with quiet_libraries():
         writer = _text_writer(model, max_new_tokens, temperature, top_k, top_p, seed, best, trust_remote_code, allow)
@@ -271,13 +258,15 @@ def generate(
         return Chatter(writer).answer(messages, show)
 
 
-def converse(questions: Iterable[str], on_text: Callable[[str], None], system: str | None, **flags: Any) -> None:
-    """Hold a conversation, for `tinyds generate --chat`. `flags` are the arguments of `_text_writer`."""
+def converse(questions: Iterable[str], on_text: Callable[[str], None], **flags: Any) -> None:
+    """Hold a conversation, for `tinyds generate --chat`. `flags` are arguments of `generate`."""
+    given = inspect.signature(generate).bind(**flags)
+    given.apply_defaults()
     with quiet_libraries():
-        writer = _text_writer(**flags)
+        writer = _text_writer(**{name: given.arguments[name] for name in inspect.signature(_text_writer).parameters})
         from tinyds.inference.generate import Chatter
 
-        Chatter(writer).converse(system, questions, on_text)
+        Chatter(writer).converse(given.arguments["system"], questions, on_text)
 
 
 def _text_writer(
@@ -292,13 +281,13 @@ def _text_writer(
     allow: Names,
 ) -> "TextWriter":
     if max_new_tokens < 1:
-        raise UserError("--max-new-tokens must be at least 1.")
+        raise UserError(f"{option('max_new_tokens')} must be at least 1.")
     if not 0 <= temperature < math.inf:
-        raise UserError("--temperature must be 0 or more.")
+        raise UserError(f"{option('temperature')} must be 0 or more.")
     if top_k < 0:
-        raise UserError("--top-k must be 0 or more.")
+        raise UserError(f"{option('top_k')} must be 0 or more.")
     if not 0 < top_p <= 1:
-        raise UserError("--top-p must be above 0 and at most 1.")
+        raise UserError(f"{option('top_p')} must be above 0 and at most 1.")
     is_greedy = temperature <= 1e-6
     sampling = {} if is_greedy else {"temperature": float(temperature), "top_k": top_k, "top_p": float(top_p)}
     from tinyds.inference.generate import TextWriter
@@ -307,28 +296,30 @@ def _text_writer(
     return TextWriter(locate_model(model, best), trust_remote_code, Guard(allow, warn), max_new_tokens, sampling, seed)
 
 
-@_errors_name_arguments
+@names_its_arguments
 def export(
-    model: str | Path,
-    out: StrPath,
+    model: ModelName,
+    out: Annotated[StrPath, Flag("a new or empty folder", "DIR")],
     *,
-    dtype: str = "fp32",
-    pth: bool = False,
-    gguf: bool = False,
-    gguf_type: str | None = None,
-    best: bool = False,
-    trust_remote_code: bool = False,
-    push: str | None = None,
-    public: bool = False,
-    allow: Names = (),
+    dtype: Annotated[str, Flag("the weights' type", choices=(*DTYPE_NAMES, *DTYPE_NAMES.values()))] = "fp32",
+    pth: Annotated[bool, Flag("also write the state dict as model.pth")] = False,
+    gguf: Annotated[bool, Flag("also write model.gguf, for llama.cpp")] = False,
+    gguf_type: Annotated[
+        str | None, Flag("write model.gguf in this type (default: that of --dtype)", choices=tuple(GGUF_TYPES))
+    ] = None,
+    best: Best = False,
+    trust_remote_code: Trust = False,
+    push: Annotated[str | None, Flag("upload the folder to this Hub repository", "REPO")] = None,
+    public: Annotated[bool, Flag("let --push create a public repository, or upload to one")] = False,
+    allow: Allow = (),
 ) -> Path:
     """Write a model as a folder that needs nothing from tinyds, and return it. The arguments are the flags."""
     if dtype not in (*DTYPE_NAMES, *DTYPE_NAMES.values()):
-        raise UserError(f"--dtype must be one of {', '.join(DTYPE_NAMES)}, not {dtype}.")
+        raise UserError(f"{option('dtype')} must be one of {', '.join(DTYPE_NAMES)}, not {dtype}.")
     if gguf_type not in (None, *GGUF_TYPES):
-        raise UserError(f"--gguf-type must be one of {', '.join(GGUF_TYPES)}, not {gguf_type}.")
+        raise UserError(f"{option('gguf_type')} must be one of {', '.join(GGUF_TYPES)}, not {gguf_type}.")
     if not isinstance(gguf, bool):
-        raise UserError(f"--gguf is True or False. Give {gguf} as --gguf-type instead.")
+        raise UserError(f"{option('gguf')} is True or False. Give {gguf} as {option('gguf_type')} instead.")
     dtype = DTYPE_NAMES.get(dtype, dtype)
     if gguf and not gguf_type:
         gguf_type = next(name for name, implied_by in GGUF_TYPES.items() if implied_by == dtype)

@@ -1,7 +1,9 @@
 """Mistakes, help, plan, inspect, the Python API and what TensorBoard is given."""
 
+import inspect
 import json
 import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 from transformers import AutoModelForCausalLM
 
 import tinyds
+from tinyds.cli import main
 from tinyds.config.schema import described
 from tinyds.tracking.tensorboard import TensorBoardLog
 
@@ -168,6 +171,27 @@ def test_the_apis_errors_name_arguments_and_the_commands_name_flags(cli):
         with pytest.raises(tinyds.UserError, match=f"^{argument} "):
             call()
         assert cli(*command)[2].startswith(f"error: {flag} ")
+
+
+def test_a_printed_command_and_the_users_own_text_keep_their_flags_in_python(data, tmp_path):
+    grid = {"training.seed": [0]}
+    with pytest.raises(tinyds.UserError, match="tinyds prep YOUR_TEXT --out DIR"):
+        tinyds.sweep({"data.path": str(tmp_path / "missing")}, grid=grid, out=tmp_path / "sweep")
+    with pytest.raises(tinyds.UserError, match="my --out"):
+        tinyds.prep(tmp_path / "my --out", tokenizer=data / "tokenizer", out=tmp_path / "packed")
+    with pytest.raises(tinyds.UserError, match="Did you mean block_size"):
+        tinyds.prep(blocksize=8)
+
+
+@pytest.mark.parametrize(
+    ("command", "function"), {"prep": "prep", "eval": "evaluate", "generate": "generate", "export": "export"}.items()
+)
+def test_each_argument_of_a_function_is_a_flag_of_its_command(command, function, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"^  --([a-z-]+)", capsys.readouterr().out, re.MULTILINE)) - {"json"}
+    arguments = inspect.signature(getattr(tinyds, function)).parameters.keys() - {"model", "sources", "on_text"}
+    assert flags == {name.replace("_", "-") for name in arguments}
 
 
 def test_tensorboard_reads_a_resumed_run_in_order_when_the_first_machines_clock_was_ahead(data, tmp_path):

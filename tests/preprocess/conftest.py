@@ -10,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tinyds import UserError, prep
+from tinyds.core.options import naming_flags
 
 FRAGMENTS = (
     *["the", "cat", "sat", "on", "a", "mat", "NA", "007", "null", "1e5", "it's", "12345", "def f(x):", "text"],
@@ -81,10 +82,8 @@ def pack(tmp_path, byte_tokenizer):
 
     def run(*sources, **flags) -> PackedFolder:
         defaults = {"out": tmp_path / f"out-{next(numbers)}", "tokenizer": byte_tokenizer, "validation": 0}
-        try:
+        with naming_flags():
             return PackedFolder(prep(*sources, **{**defaults, **flags}))
-        except UserError as error:  # in the words of the command, which name flags
-            raise UserError(error.command_line_message) from error
 
     return run
 

@@ -16,6 +16,7 @@ from typing import NoReturn, TextIO
 
 from tinyds.config.layer import KEYS
 from tinyds.core.errors import TinydsError, UserError, did_you_mean, explained, system_error_behind
+from tinyds.core.options import naming_flags
 from tinyds.core.unblocked import discard_output
 from tinyds.runtime.launcher import Launch, failure
 
@@ -65,12 +66,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank prints a C++ stack when another one dies
     threading.excepthook = _report_thread_error
     try:
-        _run(words)
+        with naming_flags():
+            _run(words)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _fail("interrupted", 1)
     except TinydsError as error:
-        return _fail(f"error: {error.command_line_message}", error.exit_status)
+        return _fail(f"error: {error}", error.exit_status)
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _has_no_reader(sys.stdout):  # such as `head`, which has read enough
             discard_output(sys.stdout)

@@ -9,37 +9,15 @@ from tinyds.tracking.evaluation import show_tasks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
-    parser.add_argument("--data", metavar="DIR", help="packed data (default: the run's own, or data/packed)")
-    parser.add_argument("--split", choices=["train", "validation", "test"], help="default: validation")
-    parser.add_argument(
-        "--tasks",
-        nargs="+",
-        action="extend",
-        metavar="T",
-        help="task files, or hellaswag, piqa, arc_easy and lambada_openai; they need no packed data",
-    )
-    parser.add_argument(
-        "--seq-len",
-        type=int,
-        metavar="N",
-        help="default: the run's own, or the block size; for tasks, the model's context",
-    )
+    options.add_flags_of(api.evaluate, parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
 def run(args: argparse.Namespace) -> None:
-    results = api.evaluate(
-        args.model,
-        data=args.data,
-        split=args.split,
-        tasks=args.tasks,
-        seq_len=args.seq_len,
-        best=args.best,
-        trust_remote_code=args.trust_remote_code,
-        allow=args.allow,
-    )
-    if args.json:
+    flags = vars(args)
+    as_json = flags.pop("json")
+    results = api.evaluate(**flags)
+    if as_json:
         options.print_json(results)
         return
     facts = [("model", results["model"])]

@@ -8,18 +8,7 @@ from tinyds.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument(
-        "--dtype", default="fp32", choices=[*api.DTYPE_NAMES, *api.DTYPE_NAMES.values()], help="default: fp32"
-    )
-    parser.add_argument("--pth", action="store_true", help="also write the state dict as model.pth")
-    parser.add_argument("--gguf", action="store_true", help="also write model.gguf, for llama.cpp")
-    parser.add_argument(
-        "--gguf-type", choices=list(api.GGUF_TYPES), help="write model.gguf in this type (default: that of --dtype)"
-    )
-    parser.add_argument("--push", metavar="REPO", help="upload the folder to this Hub repository")
-    parser.add_argument("--public", action="store_true", help="let --push create a public repository, or upload to one")
+    options.add_flags_of(api.export, parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,8 +1,11 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import inspect
 import textwrap
-from typing import Any
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from tinyds.config.layer import parse_overrides
 from tinyds.config.resolve import preset_names
@@ -10,6 +13,7 @@ from tinyds.config.schema import described
 from tinyds.core.console import console
 from tinyds.core.files import to_json
 from tinyds.core.formatting import shown
+from tinyds.core.options import ALLOW, Flag, as_flag
 from tinyds.storage.urls import with_urls
 
 
@@ -30,7 +34,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--push", action="store_true", help="the same as training.push_to_hub=true")
     parser.add_argument("--trust-remote-code", action="store_true", help="the same as model.trust_remote_code=true")
-    add_allow(parser)
+    parser.add_argument("--allow", action="append", metavar=ALLOW.metavar, help=ALLOW.help)
     lines = ["settings, with their defaults:"]
     for setting in described():
         choices = f"  ({' | '.join(setting.choices)})" if len(setting.choices) > 1 else ""
@@ -51,20 +55,42 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value or ""]
 
 
-def add_allow(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--allow", action="append", metavar="NAME", help="go on despite the refusal of this name; may be repeated"
-    )
+def add_flags_of(function: Callable[..., Any], parser: argparse.ArgumentParser) -> None:
+    """Add each argument of a public function that is annotated with a Flag."""
+    for parameter in inspect.signature(function).parameters.values():
+        metadata = getattr(parameter.annotation, "__metadata__", ())
+        for flag in (each for each in metadata if isinstance(each, Flag)):
+            _add_flag(parser, parameter.name, flag, _types_in(parameter.annotation), parameter.default)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments of a command that opens a saved model."""
-    parser.add_argument(
-        "model", metavar="MODEL", help="a run folder, a checkpoint, or any transformers folder or Hub name"
-    )
-    parser.add_argument("--best", action="store_true", help="use the run's checkpoint with the lowest validation loss")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
-    add_allow(parser)
+def _add_flag(parser: argparse.ArgumentParser, name: str, flag: Flag, types: set[Any], default: Any) -> None:
+    """A flag that is not given is left out of the parsed arguments, so that the function's own default applies."""
+    is_required = default is inspect.Parameter.empty
+    meaning = flag.help if is_required or not default else f"{flag.help} (default: {shown(default)})"
+    keywords: dict[str, Any] = {"help": meaning.replace("%", "%%")}
+    if flag.is_positional:
+        parser.add_argument(name, metavar=flag.metavar, nargs="*" if flag.takes_many else None, **keywords)
+        return
+    if types == {bool}:
+        keywords["action"] = "store_true"
+    else:
+        keywords |= {"metavar": flag.metavar, "choices": flag.choices}
+    if types in ({int}, {float}):
+        keywords["type"] = types.pop()
+    if flag.is_repeated:
+        keywords["action"] = "append"
+    if flag.takes_many:
+        keywords |= {"action": "extend", "nargs": "+"}
+    parser.add_argument(as_flag(name), required=is_required, default=argparse.SUPPRESS, **keywords)
+
+
+def _types_in(annotation: Any) -> set[Any]:
+    """The types that an annotation allows, apart from None."""
+    if get_origin(annotation) is Annotated:
+        return _types_in(annotation.__origin__)
+    if get_origin(annotation) in (Union, UnionType):
+        return set().union(*map(_types_in, get_args(annotation)))
+    return {annotation} - {NoneType}
 
 
 def print_json(value: Any) -> None:

@@ -4,6 +4,7 @@ The same command resumes a sweep, and with more values in --grid it adds their t
 """
 
 import argparse
+import inspect
 
 from tinyds import api
 from tinyds.cli import options
@@ -12,30 +13,13 @@ from tinyds.sweeps.grid import parse_grid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--grid",
-        action="append",
-        required=True,
-        metavar="KEY=A,B",
-        help="a setting, or config or ds_config, and the values to try; may be repeated",
-    )
-    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the trials and their results")
-    parser.add_argument("--jobs", type=int, metavar="N", help="trials at a time (default: one a free GPU or core)")
-    parser.add_argument("--ranks", type=int, default=1, metavar="N", help="ranks for each trial (default: 1)")
-    parser.add_argument("--plot", metavar="FILE", help="also write the plot here, as .pdf, .svg or .png")
+    options.add_flags_of(api.sweep, parser)
     options.add_settings(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    result = api.sweep(
-        options.overrides_from(args),
-        grid=parse_grid(args.grid),
-        out=args.out,
-        config=args.config,
-        ds_config=args.ds_config,
-        jobs=args.jobs,
-        ranks=args.ranks,
-        plot=args.plot,
-    )
+    flags = {name: value for name, value in vars(args).items() if name in inspect.signature(api.sweep).parameters}
+    flags |= {"settings": options.overrides_from(args), "grid": parse_grid(args.grid)}
+    result = api.sweep(**flags)
     if failed := sum(row["status"] == "failed" for row in result.rows):
         raise TinydsError(f"{failed} of {len(result.rows)} trials failed. The same command tries those again.")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tinyds.core.errors import UserError, did_you_mean
+from tinyds.core.options import option
 
 REFUSALS = (
     # Prep's, which docs/data.md describes.
@@ -71,7 +72,7 @@ class Guard:
         try:
             self._allowed = allowed_names(allow)
         except ValueError as error:
-            raise UserError(f"--allow: {error}{'' if str(error).endswith('?') else '.'}") from None
+            raise UserError(f"{option('allow')}: {error}{'' if str(error).endswith('?') else '.'}") from None
         self._has_begun = has_begun
         self._warnings_given: set[str] = set()
         self.warn = warn
@@ -85,7 +86,7 @@ class Guard:
         elif self._has_begun:
             warning = f"{problem}. The run goes on as it began."
         else:
-            raise UserError(f"{problem}. {way_out}. To go on all the same, add --allow {name}.")
+            raise UserError(f"{problem}. {way_out}. To go on all the same, add {option('allow')} {name}.")
         self.lifted.add(name)
         if warning not in self._warnings_given:
             self._warnings_given.add(warning)

@@ -33,7 +33,6 @@ class TinydsError(Exception):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(without_credentials(each) if isinstance(each, str) else each for each in args))
-        self.command_line_message = str(self)  # the Python API rewrites `args` to name arguments in place of flags
 
 
 class UserError(TinydsError):

@@ -9,6 +9,7 @@ from tinyds.config.schema import DataSettings
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
+from tinyds.core.options import option
 from tinyds.data.checks import sequence_length, tokenizer_of
 from tinyds.data.loader import Batcher
 from tinyds.data.packed import Corpus, document_start_id
@@ -75,7 +76,7 @@ def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:
     """The most tokens that a task's item may take."""
     limit = context_of(saved.model.config)
     if seq_len and limit and seq_len > limit:
-        raise UserError(f"--seq-len {seq_len} is longer than the model's context of {limit:,}. Shorten it.")
+        raise UserError(f"{option('seq_len')} {seq_len} is longer than the model's context of {limit:,}. Shorten it.")
     return seq_len or saved.context
 
 

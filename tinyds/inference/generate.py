@@ -11,6 +11,7 @@ from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
+from tinyds.core.options import option
 from tinyds.models.sampling import fit_in_context, generate
 from tinyds.models.saved import open_model
 from tinyds.runs.model_tokenizer import open_models_tokenizer
@@ -139,8 +140,8 @@ class Chatter:
     def __init__(self, writer: TextWriter) -> None:
         if not writer.tokenizer.chat_template:
             raise UserError(
-                f"{writer.source} has no chat template, so it cannot chat. Leave out --chat to continue a prompt, or "
-                "tune it on data from `tinyds prep --chat`."
+                f"{writer.source} has no chat template, so it cannot chat. Leave out {option('chat')} to continue a "
+                "prompt, or tune it on data from `tinyds prep --chat`."
             )
         self._writer = writer
         self._encoder = ChatEncoder(writer.tokenizer)

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from tinyds.config.reading import read_mapping
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError, first_line
+from tinyds.core.options import option
 
 _ARCHAI = {
     "arch_type": "model_type",
@@ -44,7 +45,10 @@ def own_class_of(name: str) -> str | None:
 
 
 def needs_trust(source: str, what: str) -> str:
-    return f"{source} brings {what}, which is not run unless you allow it. If you trust it, add --trust-remote-code."
+    return (
+        f"{source} brings {what}, which is not run unless you allow it. If you trust it, add "
+        f"{option('trust_remote_code')}."
+    )
 
 
 def check_class(source: str, stock_class: str, guard: Guard) -> None:
@@ -53,7 +57,7 @@ def check_class(source: str, stock_class: str, guard: Guard) -> None:
         if own_class.rpartition(".")[2] != stock_class:
             raise UserError(needs_trust(source, f"its own class, {own_class}"))
         problem = f"{source} brings its own {stock_class}, which may differ from transformers'"
-        guard.refuse("stock-class", problem, "If you trust its code, add --trust-remote-code")
+        guard.refuse("stock-class", problem, f"If you trust its code, add {option('trust_remote_code')}")
         return
     for name in map(str, config_file_of(source).get("architectures") or []):
         if not hasattr(transformers, name) and name.lower() != stock_class.lower():

@@ -7,6 +7,7 @@ import numpy as np
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
+from tinyds.core.options import option
 from tinyds.preprocess.checks.result import ResultCheck
 from tinyds.preprocess.cursor import Cursor, Cursors
 from tinyds.preprocess.documents import DocumentPart, Input, ReadContext
@@ -105,7 +106,9 @@ class DocumentStream:
             test = documents_of(["test"], "in_test")
             if test.holds_all(documents_of(["validation"], "")):
                 problem = "every validation document is in the test split too"
-                context.refuse("same-held-out", problem, "Give each its own source, or pass --test 0 for none")
+                context.refuse(
+                    "same-held-out", problem, f"Give each its own source, or pass {option('test')} 0 for none"
+                )
             else:
                 removed_from["validation"] = test
         return removed_from
@@ -157,8 +160,8 @@ class DocumentStream:
             names = ", ".join(item.name for item in self._inputs[split][:3]) or f"--{split}"
             skipped = "".join(f"; {kind}s skipped: {n:,}" for kind, n in context.skipped.items())
             raise UserError(
-                f"no documents in {names} for the {split} split{skipped}. "
-                "Check the source, and --text-column or --encoding."
+                f"no documents in {names} for the {split} split{skipped}. Check the source, and "
+                f"{option('text_column')} or {option('encoding')}."
             )
 
     def _unread_inputs(self, split: str, here: Cursor) -> Iterator[Input]:
@@ -194,6 +197,6 @@ def _requiring_training_text(routed: Iterator[RoutedPart]) -> Iterator[RoutedPar
             yield from routed
             return
     raise UserError(
-        "nothing is left to train on: the documents of the training sources are all held out too. "
-        "Give --validation and --test other documents, or a fraction such as 0.05."
+        "nothing is left to train on: the documents of the training sources are all held out too. Give "
+        f"{option('validation')} and {option('test')} other documents, or a fraction such as 0.05."
     )

@@ -10,6 +10,7 @@ import numpy as np
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
 from tinyds.core.observer import Observer
+from tinyds.core.options import option
 from tinyds.preprocess.cursor import Cursors, ReadersMemory
 from tinyds.preprocess.settings import PrepSettings
 from tinyds.tokenization.chat.conversation import Conversation, LabelledIds
@@ -77,7 +78,9 @@ class ReadContext:
     def bad_record(self, place: str, problem: str, remedy: str = "Fix it", length: int = 0) -> None:
         """Refuse a record, or count it if the user chose to skip such records."""
         if not self.settings.skip_bad_records:
-            raise UserError(f"{place}: {problem}. {remedy}, or pass --skip-bad-records to skip and count such records.")
+            raise UserError(
+                f"{place}: {problem}. {remedy}, or pass {option('skip_bad_records')} to skip and count such records."
+            )
         if not self.skipped["bad record"]:
             self.observer.note(f"skipping bad records. The first is {place}: {problem}.")
         self.skipped["bad record"] += 1

@@ -13,6 +13,7 @@ from tinyds import migrations
 from tinyds.core.errors import UserError
 from tinyds.core.files import flush_to_disk, inside, sha256_of, write_json
 from tinyds.core.locks import LockHeld, locked
+from tinyds.core.options import option
 from tinyds.data.in_use import is_in_use
 from tinyds.data.integrity import check_metadata
 from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, ChatSplit, Manifest, Split, read_manifest
@@ -63,13 +64,15 @@ class OutputFolder:
     def locked(self) -> Iterator[None]:
         """Hold the folder against other preps. On leaving, delete staged work that cannot be resumed."""
         if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"--out {self.path} is a file. Give a folder.")
+            raise UserError(f"{option('out')} {self.path} is a file. Give a folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         lock = ExitStack()
         try:
             lock.enter_context(locked(self.path / _LOCK))
         except LockHeld:
-            raise UserError(f"another prep is writing to {self.path}. Wait for it, or choose another --out.") from None
+            raise UserError(
+                f"another prep is writing to {self.path}. Wait for it, or choose another {option('out')}."
+            ) from None
         try:
             if (self.staging / MANIFEST).exists():  # the last job was stopped while it moved its files in
                 self._move_in()
@@ -96,15 +99,15 @@ class OutputFolder:
         if not overwrite:
             reason = f"the {' and '.join(changed)} changed since" if changed else "some of its files are damaged"
             raise UserError(
-                f"{self.path} already holds packed data, and {reason}. "
-                "Pass --overwrite (OVERWRITE=1 with make) to replace it, or choose another --out."
+                f"{self.path} already holds packed data, and {reason}. Pass {option('overwrite')} (OVERWRITE=1 with "
+                f"make) to replace it, or choose another {option('out')}."
             )
         self._refuse_if_in_use()
         return None
 
     def _refuse_if_in_use(self) -> None:
         if is_in_use(self.path):
-            raise UserError(f"a run is training on {self.path}. Wait for it to end, or choose another --out.")
+            raise UserError(f"a run is training on {self.path}. Wait for it to end, or choose another {option('out')}.")
 
     def _refuse_foreign_files(self, record: JobRecord | None, overwrite: bool) -> None:
         """Refuse to replace a file that prep did not write, or to pack beside such files without `overwrite`."""
@@ -116,13 +119,13 @@ class OutputFolder:
             in_the_way.append(TOKENIZER)
         if in_the_way:
             raise UserError(
-                f"{self.path / in_the_way[0]} was not written by prep, which will not replace it. "
-                "Move it, or choose another --out."
+                f"{self.path / in_the_way[0]} was not written by prep, which will not replace it. Move it, or choose "
+                f"another {option('out')}."
             )
         if foreign and not (record or overwrite or self.can_resume()):
             raise UserError(
-                f"{self.path} holds files that prep did not write, such as {foreign[0]}. Choose an empty --out, "
-                "or pass --overwrite to pack beside them; they will not be touched."
+                f"{self.path} holds files that prep did not write, such as {foreign[0]}. Choose an empty "
+                f"{option('out')}, or pass {option('overwrite')} to pack beside them; they will not be touched."
             )
 
     def _manifest_if_intact(self, record: JobRecord, check_hashes: bool) -> Manifest | None:

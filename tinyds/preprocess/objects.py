@@ -19,6 +19,7 @@ import xxhash
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
+from tinyds.core.options import option
 from tinyds.preprocess.documents import DocumentPart, Input, ReadContext
 from tinyds.preprocess.readers.columns import column_by_name
 from tinyds.preprocess.readers.formats import kind_of
@@ -62,7 +63,10 @@ class ObjectSources(ExitStack):
         """Turn a `validation` or `test` argument into its setting."""
         name, *others = self.names_of(value)
         if others:
-            raise UserError("--validation and --test take one path each. Name several files with a glob or a folder.")
+            raise UserError(
+                f"{option('validation')} and {option('test')} take one path each. Name several files with a glob or a "
+                "folder."
+            )
         return name
 
     def splits(self, name: str, settings: PrepSettings, observer: Observer, limit: int | None) -> dict[str, Input]:

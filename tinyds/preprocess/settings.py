@@ -1,11 +1,11 @@
-"""Prep's settings: those of a recipe file, overridden by the flags."""
+"""Prep's settings. Each is a flag, an argument of `tinyds.prep`, and a key of a recipe file, which those override."""
 
 import glob
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
@@ -21,6 +21,7 @@ from tinyds.config.reading import read_mapping
 from tinyds.core.allow import allowed_names
 from tinyds.core.errors import UserError, did_you_mean
 from tinyds.core.files import bundled
+from tinyds.core.options import ALLOW, Flag, option
 from tinyds.storage.urls import NOT_A_PATH, StorageUrl, is_storage_url, is_url, problem_with_location
 
 HELD_OUT = ("validation", "test")
@@ -40,22 +41,66 @@ class PrepSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     sources: list[str] = []
-    out: Path = Path("data/packed")
-    tokenizer: str | None = None
-    block_size: PositiveInt = 1024
-    validation: float | str | None = None  # a fraction, a source, or None for the default
-    test: float | str | None = None
-    text_column: str | None = None
-    separator: str | None = None
-    encoding: str | None = None
-    limit: PositiveInt | None = None
-    skip_bad_records: bool = False
-    parse_special_tokens: bool = False
-    chat: bool = False
-    chat_template: str | None = None
-    workers: PositiveInt | None = None
-    overwrite: bool = False
-    allow: tuple[str, ...] = ()
+    out: Annotated[Path, Flag("the folder to write", "DIR")] = Path("data/packed")
+    tokenizer: Annotated[
+        str | None,
+        Flag(
+            "an existing tokenizer (a Hub name, a folder, a tokenizer.json, or a SentencePiece or minbpe .model), "
+            "or spm:N or bpe:N to train a SentencePiece or byte-level BPE tokenizer of N tokens on your text "
+            "(default: gpt2, or spm:4096 for the built-in corpus)",
+            "T",
+        ),
+    ] = None
+    block_size: Annotated[PositiveInt, Flag("tokens in a block, and training's default sequence length", "N")] = 1024
+    validation: Annotated[
+        float | str | None,
+        Flag(
+            "the validation split: a source, a fraction of the training text such as 0.05, or 0 for none "
+            "(default: the source's own split, or else 3%, and less of a large corpus)",
+            "SOURCE|FRACTION",
+        ),
+    ] = None
+    test: Annotated[
+        float | str | None,
+        Flag(
+            "the test split: a source, a fraction of the training text, or 0 for none "
+            "(default: the source's own split, or else none)",
+            "SOURCE|FRACTION",
+        ),
+    ] = None
+    text_column: Annotated[
+        str | None,
+        Flag(
+            "the column that holds the text, or a field inside one such as messages.content "
+            "(default: found by name or type)",
+            "C",
+        ),
+    ] = None
+    separator: Annotated[
+        str | None,
+        Flag(
+            "what divides a text file into documents: line, blank-line or any string, with escapes such as \\n and "
+            "\\0 (default: <|endoftext|> lines)",
+            "S",
+        ),
+    ] = None
+    encoding: Annotated[str | None, Flag("the encoding of files with no byte-order mark (default: UTF-8)", "E")] = None
+    limit: Annotated[PositiveInt | None, Flag("read only the first N documents of the training sources", "N")] = None
+    skip_bad_records: Annotated[bool, Flag("skip and count broken records, instead of stopping at one")] = False
+    parse_special_tokens: Annotated[
+        bool,
+        Flag("pack the text of a special token, such as <|im_start|>, as that token's id (default: as ordinary text)"),
+    ] = False
+    chat: Annotated[bool, Flag("pack conversations, to train on the assistant's answers alone")] = False
+    chat_template: Annotated[
+        str | None,
+        Flag("a Jinja file, a template's text, or chatml (default: the tokenizer's own, or else chatml)", "T"),
+    ] = None
+    workers: Annotated[
+        PositiveInt | None, Flag("tokenizer threads; the output does not depend on them (default: every core)", "N")
+    ] = None
+    overwrite: Annotated[bool, Flag("replace packed data in --out, once the new data is complete")] = False
+    allow: Annotated[tuple[str, ...], ALLOW] = ()
 
     @field_validator("allow", mode="before")
     @classmethod
@@ -89,7 +134,7 @@ class PrepSettings(BaseModel):
     def _path_or_storage_url(cls, value: Any, field: ValidationInfo) -> Any:
         for name in value if isinstance(value, list | tuple) else [value]:
             if _is_remote(str(name)) and (problem := problem_with_location(str(name))):
-                where = "the source" if field.field_name == "sources" else f"--{field.field_name}"
+                where = "the source" if field.field_name == "sources" else option(str(field.field_name))
                 raise UserError(f"cannot use {where} {name}: {problem}.")
         return StorageUrl.parse(value).output_path if field.field_name == "out" and is_storage_url(value) else value
 
@@ -120,15 +165,17 @@ class PrepSettings(BaseModel):
     @model_validator(mode="after")
     def _something_left_to_train_on(self) -> "PrepSettings":
         if sum(share for share in (self.validation, self.test) if isinstance(share, float)) >= 1:
-            raise UserError("--validation and --test together leave nothing to train on. Lower them.")
+            raise UserError(
+                f"{option('validation')} and {option('test')} together leave nothing to train on. Lower them."
+            )
         return self
 
     @model_validator(mode="after")
     def _chat_has_what_it_needs(self) -> "PrepSettings":
         if self.chat_template is not None and not self.chat:
-            raise UserError("--chat-template is for conversations. Add --chat as well.")
+            raise UserError(f"{option('chat_template')} is for conversations. Add {option('chat')} as well.")
         if self.chat and not self.sources:
-            raise UserError("--chat needs a source of conversations, such as chats.jsonl.")
+            raise UserError(f"{option('chat')} needs a source of conversations, such as chats.jsonl.")
         return self
 
     @property
@@ -137,8 +184,11 @@ class PrepSettings(BaseModel):
 
 
 def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | None) -> PrepSettings:
-    """Read the recipe, if any, and override its settings with each flag that is not None."""
-    given = {key: value for key, value in flags.items() if value is not None}
+    """Read the recipe, if any, and override its settings with each flag that is given."""
+    for name in flags.keys() - PrepSettings.model_fields.keys():
+        raise UserError(f"prep has no argument {name}.{did_you_mean(name, PrepSettings.model_fields)}")
+    switches = [name for name, field in PrepSettings.model_fields.items() if field.annotation is bool]
+    given = {name: value for name, value in flags.items() if value is not None and (value or name not in switches)}
     from_recipe = _read_recipe(os.fspath(recipe)) if recipe else {}
     if "allow" in given and "allow" in from_recipe:  # a refusal says to add its name, not to replace the others
         given["allow"] = [*_as_list(from_recipe["allow"]), *_as_list(given["allow"])]
@@ -147,7 +197,7 @@ def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | Non
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
-        where = f"--{key.replace('_', '-')}" if key in given else f"{recipe}: {key}"
+        where = option(key) if key in given else f"{recipe}: {key}"
         reason = problem["msg"].removeprefix("Value error, ")
         stop = "" if reason.endswith("?") else "."
         raise UserError(f"{where} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}{stop}") from None
@@ -155,7 +205,7 @@ def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | Non
 
 def _read_recipe(name: str) -> dict[str, Any]:
     if _is_remote(name):
-        raise UserError(f"cannot use --recipe {name}: {NOT_A_PATH}.")
+        raise UserError(f"cannot use {option('recipe')} {name}: {NOT_A_PATH}.")
     shipped = {path.stem: path for path in sorted(bundled("data_prep").glob("*.yaml"))}
     path = Path(name).expanduser()
     if not path.is_file():

@@ -13,6 +13,7 @@ from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError, did_you_mean, first_line
 from tinyds.core.files import inside
 from tinyds.core.observer import Observer
+from tinyds.core.options import option
 from tinyds.preprocess.builtin import standard_library_files
 from tinyds.preprocess.documents import Input
 from tinyds.preprocess.listing import data_files, doubt_of_what_is_ignored, is_side_file, notes_on_a_dataset, walk
@@ -60,7 +61,10 @@ class InputFinder:
         for split in (*HELD_OUT, "train"):
             splits[split] = self._without_repeats(split, splits[split], set() if split in given else taken)
         if not splits["train"]:
-            raise UserError("nothing is left to train on. Give a source other than those of --validation and --test.")
+            raise UserError(
+                f"nothing is left to train on. Give a source other than those of {option('validation')} and "
+                f"{option('test')}."
+            )
         return {split: splits[split] for split in ("train", *HELD_OUT) if splits[split] or split in given}
 
     def _training_sources(self) -> list[tuple[str, InputsBySplit]]:
@@ -128,7 +132,7 @@ class InputFinder:
 
     def _open_folder(self, folder: Path, is_held_out: bool) -> InputsBySplit:
         if folder.resolve() == self._settings.out.expanduser().resolve():
-            raise UserError(f"{folder} is both a source and --out. Give --out a folder of its own.")
+            raise UserError(f"{folder} is both a source and {option('out')}. Give {option('out')} a folder of its own.")
         saved = _saved_dataset(folder)
         if saved:
             inputs = {split: _file_inputs(files, str(folder)) for split, files in saved.items()}
@@ -182,7 +186,8 @@ class InputFinder:
             self.doubts.append(Refusal("held-out-names", problem, "Add the training files, or name only one of these"))
             return all_train
         self._observer.note(
-            f"the names in {where} hold these out of training: {held_out}. To train on them, add --allow held-out-names"
+            f"the names in {where} hold these out of training: {held_out}. To train on them, add {option('allow')} "
+            "held-out-names"
         )
         return splits
 

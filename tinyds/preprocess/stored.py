@@ -9,6 +9,7 @@ from typing import Any
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
+from tinyds.core.options import option
 from tinyds.data.manifest import JOB_RECORD, MANIFEST, Manifest
 from tinyds.data.stored import PACKED_FILES
 from tinyds.preprocess.folder import JobRecord, OutputFolder
@@ -62,17 +63,19 @@ def _fetched(value: Any) -> Any:
 @contextlib.contextmanager
 def _stored_out(url: StorageUrl, settings: PrepSettings, observer: Observer) -> Iterator[None]:
     if url in [StorageUrl.parse(source) for source in settings.sources if is_storage_url(source)]:
-        raise UserError(f"{url} is both a source and --out. Give --out a folder of its own.")
+        raise UserError(f"{url} is both a source and {option('out')}. Give {option('out')} a folder of its own.")
     output = StoredOutput(url, _PackedOutput(), observer.note, observer.warn)
     with OutputFolder(output.path).locked():  # which puts in place what a job that was killed had finished
         pass
-    with output.opened(f"another prep is writing to {url}. Wait for it, or choose another --out.", settings.allow):
+    with output.opened(
+        f"another prep is writing to {url}. Wait for it, or choose another {option('out')}.", settings.allow
+    ):
         objects = output.mirror.objects
         foreign = sorted(name for name in objects if not name.startswith(".") and not PACKED_FILES.fullmatch(name))
         if foreign and not (JOB_RECORD in objects or settings.overwrite):
             raise UserError(
-                f"{url} holds files that prep did not write, such as {foreign[0]}. Choose an empty --out, "
-                "or pass --overwrite to pack beside them; they will not be touched."
+                f"{url} holds files that prep did not write, such as {foreign[0]}. Choose an empty {option('out')}, "
+                f"or pass {option('overwrite')} to pack beside them; they will not be touched."
             )
         yield
         observer.stage("Uploading")

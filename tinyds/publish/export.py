@@ -15,6 +15,7 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import write_files
 from tinyds.core.locks import LockHeld, locked
+from tinyds.core.options import option
 from tinyds.models.files import config_file_of, own_class_of
 from tinyds.models.folder import config_json
 from tinyds.models.own.saved import record_in, source_files_in
@@ -41,12 +42,12 @@ def export(
     Returns the folder or Hub name that the model was read from. No code that the model brings is run.
     """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not empty. Choose another --out, or remove it.")
+        raise UserError(f"{out} already exists and is not empty. Choose another {option('out')}, or remove it.")
     source = locate_model(model, best)
     is_own = record_in(source) or (trust_remote_code and own_class_of(source))
     if divergence := divergence_behind(source):
         problem = f"{source} is from after its run diverged, at step {divergence.step:,}"
-        guard.refuse("diverged", problem, "Export an earlier checkpoint, such as the one that --best gives")
+        guard.refuse("diverged", problem, f"Export an earlier checkpoint, such as the one that {option('best')} gives")
     if is_own:
         refuse_a_stock_type(config_file_of(source), guard)
     if is_own and is_for_the_hub:
@@ -136,7 +137,9 @@ def scratch_folder(destination: Path) -> Iterator[Path]:
     try:
         lock.enter_context(locked(scratch / "lock"))
     except LockHeld:
-        raise UserError(f"another export is writing {destination}. Wait for it, or choose another --out.") from None
+        raise UserError(
+            f"another export is writing {destination}. Wait for it, or choose another {option('out')}."
+        ) from None
     with lock:
         try:
             for leftover in scratch.glob("model*"):

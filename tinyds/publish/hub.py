@@ -74,8 +74,9 @@ def _files_in(repository: str, private: bool) -> list[str]:
         raise
     if private and not found.private:
         raise UserError(
-            f"{repository} exists and is public, so everybody would get this model. If you mean that, add --public to "
-            "`tinyds export`, or training.hub_private_repo=false to `tinyds train`. Or choose another repository."
+            f"{repository} exists and is public, so everybody would get this model. If you mean that, add "
+            "--public to `tinyds export`, or training.hub_private_repo=false to `tinyds train`. Or choose "
+            "another repository."
         )
     return [file.rfilename for file in found.siblings or ()]
 

@@ -6,6 +6,7 @@ from typing import Any
 from tinyds import migrations
 from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError
+from tinyds.core.options import option
 from tinyds.runs.checkpoint import CHECKSUMS, STATE, Checkpoint, FinalModel
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.retention import ranked_by_validation
@@ -24,7 +25,7 @@ def locate_model(model: str | Path, best: bool = False) -> str:
     path = _local(model, "a run folder, a checkpoint or a transformers folder")
     run = RunFolder(path)
     if best and not run.is_run:
-        raise UserError(f"--best chooses among a run's checkpoints, and {model} is not a run folder.")
+        raise UserError(f"{option('best')} chooses among a run's checkpoints, and {model} is not a run folder.")
     if not path.exists():
         looks_local = path.is_absolute() or str(model).startswith(".") or len(path.parts) > 2
         if looks_local or (len(path.parts) == 2 and path.parent.is_dir()):
@@ -82,7 +83,9 @@ def _latest_of(run: RunFolder) -> Path:
 def _best_of(run: RunFolder) -> Path:
     groups = ranked_by_validation(run.checkpoints.steps(), run.progress())
     if not groups:
-        raise UserError(f"no checkpoint of {run.path} has a validation loss, so none is the best. Leave out --best.")
+        raise UserError(
+            f"no checkpoint of {run.path} has a validation loss, so none is the best. Leave out {option('best')}."
+        )
     return _first_intact(run, groups[0])
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from tinyds.core.errors import UserError
 from tinyds.core.files import write_text
 from tinyds.core.locks import LockHeld, locked
+from tinyds.core.options import option
 from tinyds.sweeps.grid import Point
 
 LOG = "train.log"  # in each trial's folder: what `tinyds train` would have printed
@@ -82,12 +83,16 @@ class SweepFolder:
         lock_file = self.path / ".tinyds-sweep-lock"
         taken = [path.name for path in (self.csv, self.plot, self.scaling) if path.exists()]
         if taken and not (self.is_sweep or lock_file.exists()):
-            raise UserError(f"{self.path} is not a sweep's folder, and has its own {taken[0]}. Choose another --out.")
+            raise UserError(
+                f"{self.path} is not a sweep's folder, and has its own {taken[0]}. Choose another {option('out')}."
+            )
         self.path.mkdir(parents=True, exist_ok=True)
         lock = contextlib.ExitStack()
         try:
             lock.enter_context(locked(lock_file))
         except LockHeld:
-            raise UserError(f"another sweep is running in {self.path}. Stop it, or choose another --out.") from None
+            raise UserError(
+                f"another sweep is running in {self.path}. Stop it, or choose another {option('out')}."
+            ) from None
         with lock:
             yield

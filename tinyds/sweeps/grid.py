@@ -10,6 +10,7 @@ from tinyds.config.layer import parse_overrides
 from tinyds.config.resolve import LENGTH_KEYS
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import path_as_text, shown
+from tinyds.core.options import option
 
 Point = dict[str, Any]  # one value for each swept key
 SEED = "training.seed"
@@ -25,9 +26,11 @@ def parse_grid(arguments: Iterable[str]) -> dict[str, list[Any]]:
         key, _, text = argument.partition("=")
         values = _split_at_commas(text)
         if not key or not all(values):
-            raise UserError(f"--grid {argument} lacks a key or a value. Write it as --grid {SEED}=0,1.")
+            raise UserError(
+                f"{option('grid')} {argument} lacks a key or a value. Write it as {option('grid')} {SEED}=0,1."
+            )
         if key in grid:
-            raise UserError(f"--grid has {key} twice. Give all its values at once, with commas between them.")
+            raise UserError(f"{option('grid')} has {key} twice. Give all its values at once, with commas between them.")
         grid[key] = [parse_overrides([f"{key}={value}"])[key] for value in values]
     return grid
 
@@ -50,9 +53,9 @@ def _split_at_commas(text: str) -> list[str]:
 def points_of(grid: Mapping[str, Iterable[Any]]) -> list[Point]:
     """Every combination of the grid's values."""
     if not grid:
-        raise UserError("there is nothing to sweep. Give --grid a setting and its values.")
+        raise UserError(f"there is nothing to sweep. Give {option('grid')} a setting and its values.")
     if "training.output_dir" in grid:
-        raise UserError("training.output_dir cannot be swept. Each trial gets a folder of its own in --out.")
+        raise UserError(f"training.output_dir cannot be swept. Each trial gets a folder of its own in {option('out')}.")
     if len(lengths := [key for key in grid if key in LENGTH_KEYS]) > 1:
         raise UserError(f"{' and '.join(lengths)} each set the run's length. Sweep one of them.")
     columns = []
@@ -60,10 +63,12 @@ def points_of(grid: Mapping[str, Iterable[Any]]) -> list[Point]:
         is_a_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
         column = [_plain(value) for value in itertools.islice(values, 10**6)] if is_a_list else []
         if not column:
-            raise UserError(f"--grid needs a list of values for {key}, not {values!r}.")
+            raise UserError(f"{option('grid')} needs a list of values for {key}, not {values!r}.")
         columns.append(column)
     if (count := math.prod(map(len, columns))) > MOST_TRIALS:
-        raise UserError(f"--grid has {count:,} points, and a sweep takes {MOST_TRIALS:,} at most. Give fewer values.")
+        raise UserError(
+            f"{option('grid')} has {count:,} points, and a sweep takes {MOST_TRIALS:,} at most. Give fewer values."
+        )
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*columns)]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError, first_line
+from tinyds.core.options import option
 from tinyds.storage.urls import local_path
 from tinyds.sweeps.rows import RunRow, ranked_groups
 from tinyds.sweeps.scaling import fit_scaling
@@ -18,7 +19,9 @@ def plot_path(name: str | os.PathLike[str]) -> Path:
     """The file that --plot names, checked before any work is done."""
     path = local_path(name)
     if path.suffix.lower() not in _PLOT_FORMATS:
-        raise UserError(f"--plot {name} does not name a format. End it with one of {', '.join(_PLOT_FORMATS)}.")
+        raise UserError(
+            f"{option('plot')} {name} does not name a format. End it with one of {', '.join(_PLOT_FORMATS)}."
+        )
     return path
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tinyds.core import console, formatting
 from tinyds.core.errors import TinydsError, UserError, explained
 from tinyds.core.files import write_json
+from tinyds.core.options import option
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runtime.device import choose_device
 from tinyds.runtime.hardware import Machine
@@ -37,7 +38,9 @@ def run_sweep(
 ) -> SweepResult:
     """Plan every trial, run those that have no result yet with `train`, and report on all."""
     if RunFolder(folder.path).is_run:
-        raise UserError(f"{folder.path} is a run, and a sweep needs a folder of its own. Choose another --out.")
+        raise UserError(
+            f"{folder.path} is a run, and a sweep needs a folder of its own. Choose another {option('out')}."
+        )
     machine = Machine.of(choose_device(0, ranks), ranks, ranks)
     trials, record = plan_trials(shared, points, folder, machine)
     for warning in warnings_about(trials):

@@ -12,6 +12,7 @@ from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import unused_path
+from tinyds.core.options import option
 from tinyds.optim.groups import Hyperparameters
 from tinyds.optim.schedule import Schedule
 from tinyds.planning.checks import too_little_data
@@ -107,7 +108,7 @@ def shared_arguments(
     """The arguments that all trials share, with dotted keys, so that a point can override any of them."""
     layer = layer_of(settings, "the command line")
     if _OUTPUT_DIR in layer.values:
-        raise UserError(f"each trial gets a folder of its own in --out. Leave {_OUTPUT_DIR} out.")
+        raise UserError(f"each trial gets a folder of its own in {option('out')}. Leave {_OUTPUT_DIR} out.")
     section = {"ds_config": layer.ds_config} if layer.ds_config else {}
     for warning in layer.warnings:
         console.warn(warning)
@@ -130,7 +131,7 @@ def plan_trials(
         try:
             run = folder.path / _entered(record, point, _settings_at(shared, point)).name
             if any(trial.run == run for trial in trials):
-                raise UserError("--grid has it twice. Give each value once.")
+                raise UserError(f"{option('grid')} has it twice. Give each value once.")
             arguments = shared.at(point | {_OUTPUT_DIR: str(run)})
             trials.append(Trial.of(point, run, arguments, _checked_plan(arguments, run, machine)))
         except UserError as error:
@@ -173,7 +174,7 @@ def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepR
     if differences := changes({key: trial.settings.get(key) for key in keys}, dict.fromkeys(keys) | now):
         raise UserError(
             f"{folder.path / trial.name} was trained with other settings: {'; '.join(differences)}. Put that back, "
-            "add that key to --grid, or choose another --out."
+            f"add that key to {option('grid')}, or choose another {option('out')}."
         )
 
 
@@ -207,7 +208,7 @@ def _check_resolved_alike(
     if differences or by_defaults:
         problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences + by_defaults)}"
         guard = Guard(plan.training.allow, console.warn, has_begun=is_resumed and not differences)
-        guard.refuse("incomparable-trials", problem, "Put that back, or choose another --out")
+        guard.refuse("incomparable-trials", problem, f"Put that back, or choose another {option('out')}")
 
 
 def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Plan:
@@ -220,7 +221,7 @@ def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Pla
     if start and has_result(run) and resume.computes_something_else(plan.model, start):
         problem = f"{run} has its result, and the code of {plan.model.name} has changed since"
         Guard(plan.training.allow, console.warn).refuse(
-            "incomparable-trials", problem, "Put that back, or choose another --out"
+            "incomparable-trials", problem, f"Put that back, or choose another {option('out')}"
         )
     return plan
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tinyds import migrations
 from tinyds.core.errors import UserError, first_line
+from tinyds.core.options import option
 from tinyds.tokenization.files import (
     DEFAULT_TEMPLATE,
     NAMED_TEMPLATES,
@@ -71,7 +72,7 @@ def _download(repository: str) -> Path:
         raise UserError(
             f"the tokenizer {repository} is not a file or folder here, and cannot be fetched from the Hub "
             f"({first_line(error)}). Check the name and the network. With no network, prep can train a tokenizer: "
-            "--tokenizer spm:8192."
+            f"{option('tokenizer')} spm:8192."
         ) from error
 
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
+from tinyds.core.options import option
 from tinyds.tokenization.byte_level import byte_level
 from tinyds.tokenization.vocabulary import END_OF_TEXT, Vocabulary
 
@@ -35,7 +36,7 @@ def parse_request(name: str) -> TokenizerRequest | None:
         return None
     if not (size.isdecimal() and _MIN_SIZE[kind] <= int(size) <= _MAX_SIZE):
         raise UserError(
-            f"--tokenizer {name}: the size must be a whole number from {_MIN_SIZE[kind]} to {_MAX_SIZE}, "
+            f"{option('tokenizer')} {name}: the size must be a whole number from {_MIN_SIZE[kind]} to {_MAX_SIZE}, "
             f"since every byte needs an id. Try {kind}:8192."
         )
     return TokenizerRequest(kind, int(size))
@@ -50,7 +51,7 @@ def train_vocabulary(request: TokenizerRequest, texts: Iterable[str], observer: 
     if reached < request.size:
         raise UserError(
             f"the training text yields only {reached:,} tokens, fewer than {request.kind}:{request.size} asks for. "
-            f"Use --tokenizer {request.kind}:{reached}, or more text."
+            f"Use {option('tokenizer')} {request.kind}:{reached}, or more text."
         )
     return Vocabulary(tokenizer, {}, observer.note)
 

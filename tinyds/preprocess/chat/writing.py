@@ -11,6 +11,7 @@ from typing import Final
 import numpy as np
 
 from tinyds.core.errors import UserError
+from tinyds.core.options import option
 from tinyds.data.manifest import ChatSplit
 from tinyds.preprocess.chat.blocks import in_blocks
 from tinyds.preprocess.checks.result import is_much
@@ -62,7 +63,7 @@ class ChatWriter:
                 "no-stop-token",
                 "the chat template does not end an answer with one of the tokenizer's special tokens, so the model "
                 "will not learn to stop",
-                "Put {{ eos_token }} after each answer, or pass --chat-template chatml in its place",
+                f"Put {{{{ eos_token }}}} after each answer, or pass {option('chat_template')} chatml in its place",
             )
         return encoder
 
@@ -157,7 +158,7 @@ class ChatWriter:
             if self._context.first_time(part) and self._encoder.leaves_out(part, conversation):
                 what = "the tools" if part == "tools" else f"{part} messages"
                 problem = f"the chat template leaves out {what}, as at {place}"
-                self._context.refuse("template-drops", problem, "Give a --chat-template that writes them")
+                self._context.refuse("template-drops", problem, f"Give a {option('chat_template')} that writes them")
 
     def _skip(self, kind: str, chat: Chat, reason: str) -> None:
         if not self._context.skipped[kind]:
@@ -171,10 +172,10 @@ class ChatWriter:
         reasons = {
             TOO_LONG: (
                 f"are longer than a block of {self._block_size:,} tokens",
-                "Raise --block-size, up to the model's context",
+                f"Raise {option('block_size')}, up to the model's context",
             ),
             NO_ANSWER: ("have no answer to train on", "Check the roles, or the column of the answers"),
-            "bad record": ("cannot be rendered", "Run without --skip-bad-records to see why"),
+            "bad record": ("cannot be rendered", f"Run without {option('skip_bad_records')} to see why"),
         }
         if not is_much(skipped["bad record"], skipped["bad record"] / total):
             del reasons["bad record"]

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from tinyds.core.options import option
 from tinyds.preprocess.documents import PART_LENGTH, ReadContext
 from tinyds.tokenization.vocabulary import Vocabulary
 
@@ -15,7 +16,6 @@ _MAX_SHARE_OF_PADDING = 0.4
 _MIN_DISTINCT = 8
 _ENCODED_AGAIN = 4000  # ids of each input
 _MAX_SHARE_CHANGED = 0.05  # under 0.01 for a tokenizer's own ids, and mostly 0.04 to 0.7 for another's
-_NAME_THE_TOKENIZER = "Check that --tokenizer names the tokenizer that made them"
 
 
 class IdCheck:
@@ -48,14 +48,15 @@ class IdCheck:
             )
             self._context.refuse("padded-ids", problem, way_out)
         if problem := statistics.foreign_ids():
-            self._context.refuse("foreign-ids", problem, _NAME_THE_TOKENIZER)
+            way_out = f"Check that {option('tokenizer')} names the tokenizer that made them"
+            self._context.refuse("foreign-ids", problem, way_out)
         separator = statistics.other_separator()
         if separator is None:
             return
         problem = f"the documents in {statistics.name} are separated by {statistics.describe(separator)} alone"
         if separator != self._vocabulary.named_bos_id:
             eos = statistics.describe(self._vocabulary.eos_id)
-            way_out = f"End each with the EOS, or name a --tokenizer whose EOS is id {separator}"
+            way_out = f"End each with the EOS, or name a {option('tokenizer')} whose EOS is id {separator}"
             self._context.refuse("other-eos", f"{problem}, and not by the EOS, {eos}", way_out)
         elif self._context.first_time("BOS alone"):
             self._context.observer.note(f"{problem}, which is the BOS. They are kept so, and are not counted.")

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from tinyds.core.options import option
 from tinyds.preprocess.documents import ReadContext
 from tinyds.tokenization.vocabulary import END_OF_TEXT, Vocabulary
 
@@ -54,7 +55,7 @@ class MarkerCheck:
         if ends and self._context.has_text_files:
             typed = _SEPARATOR_CODES.get(ends[0], ends[0])
             problem = f"{self._first_seen_in[ends[0]]} holds {typed} inside its documents, where it is packed as text"
-            way_out = f"If it stands between documents, pass --separator '{typed}' to split them there"
+            way_out = f"If it stands between documents, pass {option('separator')} '{typed}' to split them there"
             if self._between_documents[ends[0]] >= max(3, 0.8 * self._counts[ends[0]]):
                 self._context.refuse("unsplit-documents", problem, way_out)
             else:
@@ -63,12 +64,12 @@ class MarkerCheck:
         if known:
             yield (
                 f"{self._first_seen_in[known[0]]} holds the text of special tokens ({', '.join(known[:4])}), which is "
-                "packed as ordinary text. To pack their ids instead, pass --parse-special-tokens."
+                f"packed as ordinary text. To pack their ids instead, pass {option('parse_special_tokens')}."
             )
         unknown = [marker for marker in markers if marker not in self._special and marker not in _SEPARATOR_CODES]
         if unknown:
             yield (
                 f"{self._first_seen_in[unknown[0]]} holds markers ({', '.join(unknown[:4])}) that are not special "
-                "tokens of this tokenizer, so they are packed as text. To give each one id, pass a --tokenizer that "
-                "has them, with --parse-special-tokens."
+                "tokens of this tokenizer, so they are packed as text. To give each one id, pass a "
+                f"{option('tokenizer')} that has them, with {option('parse_special_tokens')}."
             )

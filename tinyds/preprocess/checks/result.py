@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tinyds.core.options import option
 from tinyds.preprocess.checks.ids import IdCheck
 from tinyds.preprocess.checks.markers import MarkerCheck
 from tinyds.preprocess.checks.repeats import RepeatCheck
@@ -81,13 +82,13 @@ class ResultCheck:
             self._context.refuse(
                 "much-skipped",
                 f"about {bad_share:.0%} of the input was skipped as bad records",
-                "Run without --skip-bad-records to see the first, and how to put it right",
+                f"Run without {option('skip_bad_records')} to see the first, and how to put it right",
             )
         if empty >= 10 and empty / (empty + documents) > _MAX_EMPTY_SHARE:
             self._context.refuse(
                 "much-skipped",
                 f"{empty:,} of {empty + documents:,} documents are empty, and were skipped",
-                "If their text is in another column, name it with --text-column",
+                f"If their text is in another column, name it with {option('text_column')}",
             )
 
     def _refuse_unused_settings(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tinyds.core.errors import UserError
+from tinyds.core.options import option
 from tinyds.preprocess.documents import ReadContext
 from tinyds.tokenization.chat.conversation import LAYOUTS, LEADING_COLUMNS
 
@@ -84,8 +85,8 @@ def choose_column(place: str, holds_strings: dict[str, bool], sample: list[Field
     column = column_by_name(holds_strings, context)
     if context.settings.chat and not (column or asked):
         raise UserError(
-            f"{place}: no conversations (found: {found}). --chat reads {LAYOUTS}. If the turns are in another column, "
-            "name it with --text-column."
+            f"{place}: no conversations (found: {found}). {option('chat')} reads {LAYOUTS}. If the turns are in "
+            f"another column, name it with {option('text_column')}."
         )
     if column is not None:
         if context.settings.chat:
@@ -93,10 +94,12 @@ def choose_column(place: str, holds_strings: dict[str, bool], sample: list[Field
         if column != ID_COLUMN:
             _check_share_of_text(place, (column, *nested_keys(column, context)), sample, context)
         elif strings and not asked:
-            context.observer.note(f"packing the {ID_COLUMN} column as it is. To encode text, pass --text-column.")
+            context.observer.note(
+                f"packing the {ID_COLUMN} column as it is. To encode text, pass {option('text_column')}."
+            )
         return column
     if asked:
-        raise UserError(f'{place}: no "{asked}" column (found: {found}). Pass one of those as --text-column.')
+        raise UserError(f'{place}: no "{asked}" column (found: {found}). Pass one of those as {option("text_column")}.')
     if len(strings) != 1 or _is_not_the_text(strings[0], sample):
         raise UserError(f"{place}: cannot tell which column holds the text (found: {found}). {way_in(sample)}.")
     _check_share_of_text(place, (strings[0],), sample, context)
@@ -117,17 +120,17 @@ def way_in(sample: list[Fields]) -> str:
         name = _dotted(path)
         if chat:
             return (
-                f'It looks like chats, with their turns in "{chat}". Pass --chat to train on their answers, or '
-                f"--text-column {shlex.quote(name)} to pack the turns one after another as plain text"
+                f'It looks like chats, with their turns in "{chat}". Pass {option("chat")} to train on their answers, '
+                f"or {option('text_column')} {shlex.quote(name)} to pack the turns one after another as plain text"
             )
         is_nested = any(isinstance(fields.get(path[0]), dict | list) for fields in sample)
         if is_nested and 4 * length >= lengths.total():
-            return f'The text looks nested, in "{name}". Pass --text-column {shlex.quote(name)} to read it'
+            return f'The text looks nested, in "{name}". Pass {option("text_column")} {shlex.quote(name)} to read it'
         if is_nested:
             return 'The text is nested under many keys. Write one record for each document, with a "text" field'
     if any(plain_name(column) in ("instruction", "prompt") for fields in sample for column in fields):
-        return "Pass --chat to train on these as questions and answers, or else --text-column NAME"
-    return "Pass --text-column NAME"
+        return f"Pass {option('chat')} to train on these as questions and answers, or else {option('text_column')} NAME"
+    return f"Pass {option('text_column')} NAME"
 
 
 def listed(columns: Iterable[str]) -> str:
@@ -165,7 +168,9 @@ def _check_share_of_text(place: str, chosen_path: FieldPath, sample: list[Fields
     ((largest, _),) = others.most_common(1)
     share = length / (length + others.total())
     problem = f'"{name}" holds only {share:.1%} of the text in the first records of {place}'
-    way_out = f'"{_dotted(largest)}" holds more: pass --text-column {shlex.quote(_dotted(largest))} to pack that'
+    way_out = (
+        f'"{_dotted(largest)}" holds more: pass {option("text_column")} {shlex.quote(_dotted(largest))} to pack that'
+    )
     if context.settings.text_column:
         is_suspect = not any(map(_is_prose, chosen))
     else:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinyds.core.errors import UserError, first_line
+from tinyds.core.options import option
 from tinyds.preprocess.documents import PART_LENGTH, DocumentPart, ReadContext
 from tinyds.preprocess.readers.megatron import index_beside, with_eos
 from tinyds.preprocess.readers.streams import uncompressed
@@ -78,7 +79,8 @@ def _refuse_masked_labels(place: str, fields: dict[str, Any], context: ReadConte
         context.refuse(
             "masked-labels",
             f"{place}: the {LABELS_COLUMN} column keeps some ids out of the loss, but plain text trains on every id",
-            f"Pass --chat to keep the labels. If those ids are padding, mark them with an {MASK_COLUMN} column",
+            f"Pass {option('chat')} to keep the labels. If those ids are padding, mark them with an {MASK_COLUMN} "
+            "column",
         )
 
 
@@ -149,7 +151,7 @@ def _bare_dtype(words: np.ndarray, vocab_size: int) -> np.dtype:
 
 def vocab_size_for(name: str, context: ReadContext) -> int:
     if context.vocab_size is None:
-        raise UserError(f"{name} holds token ids. Name the tokenizer that made them, as in --tokenizer gpt2.")
+        raise UserError(f"{name} holds token ids. Name the tokenizer that made them, as in {option('tokenizer')} gpt2.")
     return context.vocab_size
 
 
@@ -158,6 +160,6 @@ def checked_ids(ids: np.ndarray, vocab_size: int, place: str, start: int) -> np.
         index = int(np.argmax((ids < 0) | (ids >= vocab_size)))
         raise UserError(
             f"{place}: id {ids[index]} at position {start + index:,} is outside the vocabulary of {vocab_size:,}. "
-            "Pass the --tokenizer that made these ids."
+            f"Pass the {option('tokenizer')} that made these ids."
         )
     return ids.astype(np.uint32)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tinyds.core.options import option
 from tinyds.preprocess.documents import MAX_RECORD_CHARACTERS, TOO_LARGE, DocumentPart, ReadContext
 from tinyds.preprocess.readers.chats import chat_columns, read_chats
 from tinyds.preprocess.readers.columns import (
@@ -66,7 +67,9 @@ def read_records(
             key = next((other for other in fields if plain_name(other) == plain_name(column)), column)
         if key not in fields:
             problem = f'no "{column}" field (found: {listed(fields)})'
-            context.bad_record(f"{name}, {unit} {number:,}", problem, "Add it, name another with --text-column")
+            context.bad_record(
+                f"{name}, {unit} {number:,}", problem, f"Add it, name another with {option('text_column')}"
+            )
             continue
         text = fields[key]
         if asked and (keys or isinstance(text, list)):

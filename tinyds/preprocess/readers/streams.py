@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tinyds.core.errors import UserError, first_line, is_disk_full
+from tinyds.core.options import option
 from tinyds.preprocess.documents import MAX_RECORD_CHARACTERS, TOO_LARGE, ReadContext
 
 CHUNK_BYTES = 1 << 20
@@ -137,9 +138,13 @@ def open_text(path: Path, content: io.BufferedReader, context: ReadContext, is_t
     try:
         head = codecs.getincrementaldecoder(encoding)(errors).decode(content.peek())
         if head.count("\0") > len(head) // 4 and not context.settings.encoding:
-            raise UserError(f"{path} is full of zero bytes. If it is UTF-16, name it, as in --encoding utf-16-le.")
+            raise UserError(
+                f"{path} is full of zero bytes. If it is UTF-16, name it, as in {option('encoding')} utf-16-le."
+            )
         if encoding.endswith(("-le", "-be")) and not context.settings.encoding:
-            context.observer.note(f"reading {path} as {encoding}, judging by its first bytes. --encoding overrides.")
+            context.observer.note(
+                f"reading {path} as {encoding}, judging by its first bytes. {option('encoding')} overrides."
+            )
         # Universal newlines would also rewrite a stray carriage return inside a document, and so change its ids.
         newline = None if _lines_end_in_cr(head, is_table) else "\n"
         stream = io.TextIOWrapper(content, encoding, errors, newline)
@@ -150,8 +155,8 @@ def open_text(path: Path, content: io.BufferedReader, context: ReadContext, is_t
     except UnicodeDecodeError as error:
         raise UserError(
             f"{path}, line {_first_undecodable_line(path, encoding):,}: byte 0x{error.object[error.start]:02x} is not "
-            f"valid {encoding.removesuffix('-sig')}. Name the file's encoding, as in --encoding cp1252, "
-            "or pass --skip-bad-records to skip and count the documents that hold such bytes."
+            f"valid {encoding.removesuffix('-sig')}. Name the file's encoding, as in {option('encoding')} cp1252, or "
+            f"pass {option('skip_bad_records')} to skip and count the documents that hold such bytes."
         ) from None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
+from tinyds.core.options import option
 from tinyds.preprocess.documents import PART_LENGTH, DocumentPart, ReadContext
 from tinyds.preprocess.readers.streams import TextFile
 
@@ -30,7 +31,8 @@ def read_text(file: TextFile, context: ReadContext) -> Iterator[DocumentPart]:
         elif keep and not is_unicode(text):
             raise UserError(
                 f"{file.path}, document {number:,}: undecodable bytes, too far into a long document for it to be "
-                "skipped. Name the file's encoding with --encoding, or make shorter documents with --separator."
+                f"skipped. Name the file's encoding with {option('encoding')}, or make shorter documents with "
+                f"{option('separator')}."
             )
         if keep:
             yield DocumentPart(text, last)

@@ -16,6 +16,7 @@ from transformers import GenerationConfig
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
+from tinyds.core.options import option
 from tinyds.models.adapter import Model
 from tinyds.models.config import ModelConfig, pretrained_config
 from tinyds.models.pretrained import load_pretrained
@@ -95,7 +96,7 @@ class GgufExport:
 
 def _refusal(source: str, obstacles: list[str]) -> UserError:
     reasons = ". Also, ".join(obstacles)
-    return UserError(f"{source} cannot be converted to GGUF: {reasons}. Without --gguf it exports as usual.")
+    return UserError(f"{source} cannot be converted to GGUF: {reasons}. Without {option('gguf')} it exports as usual.")
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from tinyds.core.errors import UserError, first_line
+from tinyds.core.options import option
 from tinyds.tokenization.chat import marks
 from tinyds.tokenization.chat.conversation import BrokenConversation, Conversation, Message, calls_a_tool, is_answer
 from tinyds.tokenization.vocabulary import keep_special_text_ordinary
@@ -98,9 +99,13 @@ class ChatEncoder:
         try:
             rendered = self.render(Conversation(messages))
         except BrokenConversation as problem:
-            raise UserError(f"even on the simplest conversation, {problem}. Give another --chat-template.") from None
+            raise UserError(
+                f"even on the simplest conversation, {problem}. Give another {option('chat_template')}."
+            ) from None
         if not rendered.answers:
-            raise UserError("the chat template does not write the assistant's answers. Give another --chat-template.")
+            raise UserError(
+                f"the chat template does not write the assistant's answers. Give another {option('chat_template')}."
+            )
         ((ids, encoding),) = self._encoded([rendered])
         last_ids = [int(ids[answer][-1]) for answer in self._answer_tokens(rendered, ids, encoding)]
         return sorted(self._added.keys() & last_ids) if last_ids[-1] in self._added else []

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tinyds.core.errors import UserError
+from tinyds.core.options import option
 from tinyds.tokenization.files import read_fields
 from tinyds.tokenization.vocabulary import Vocabulary
 
@@ -33,16 +34,18 @@ def asked_template(asked: str | None) -> ChatTemplate | None:
     if path.is_file() and path.suffix == ".json":  # such as tokenizer_config.json
         text = read_fields(path).get("chat_template")
         if not isinstance(text, str):
-            raise UserError(f'--chat-template {path} has no text under "chat_template". Give a Jinja file.')
+            raise UserError(f'{option("chat_template")} {path} has no text under "chat_template". Give a Jinja file.')
         return ChatTemplate(text)
     if path.is_file():
         try:
             return ChatTemplate(path.read_text("utf-8-sig"))
         except UnicodeDecodeError:
-            raise UserError(f"--chat-template {path} is not UTF-8. Save it as that.") from None
+            raise UserError(f"{option('chat_template')} {path} is not UTF-8. Save it as that.") from None
     if asked == DEFAULT_NAME:
         return ChatTemplate(None, _CHATML_TOKENS)
-    raise UserError(f"--chat-template {asked} is not a file. Give a Jinja file, a template's text, or {DEFAULT_NAME}.")
+    raise UserError(
+        f"{option('chat_template')} {asked} is not a file. Give a Jinja file, a template's text, or {DEFAULT_NAME}."
+    )
 
 
 def with_template(vocabulary: Vocabulary, asked: ChatTemplate | None, note: Callable[[str], None]) -> Vocabulary:
