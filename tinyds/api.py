@@ -162,7 +162,7 @@ def sweep(
     """
     from tinyds.sweeps.folder import SweepFolder
     from tinyds.sweeps.grid import points_of
-    from tinyds.sweeps.runner import Runner
+    from tinyds.sweeps.runner import TrialRunner
 
     for name, count in (("jobs", jobs), ("ranks", ranks)):
         if count is not None and count < 1:
@@ -172,7 +172,7 @@ def sweep(
         raise UserError(f"a sweep starts its own ranks. Run it without a launcher, and give it {option('ranks')}.")
     points, folder = points_of(grid), SweepFolder(local_path(out))
     config_files = [config] if isinstance(config, str | Path) else config
-    with contextlib.closing(Runner()) as runner, quiet_libraries():
+    with contextlib.closing(TrialRunner()) as runner, quiet_libraries():
         from tinyds.sweeps.output import plot_path
         from tinyds.sweeps.session import run_sweep
         from tinyds.sweeps.trials import shared_arguments

@@ -45,7 +45,7 @@ def trained(monkeypatch):
             train()
             yield "ended", folder
 
-    monkeypatch.setattr(runner, "Runner", lambda: SimpleNamespace(run=run, close=lambda: None))
+    monkeypatch.setattr(runner, "TrialRunner", lambda: SimpleNamespace(run=run, close=lambda: None))
     monkeypatch.setattr(plot, "save_figure", lambda *_: None)
     return started
 

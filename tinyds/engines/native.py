@@ -49,7 +49,7 @@ class _NativeEngine(Engine):
         with model.one_step(batch.scored_share), self._working_weights():
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 with self._reducing(is_last=number == len(batch.micro_batches)):
-                    loss = self.module(self.rules.loss, micro_batch) / self._tokens_per_rank(batch)
+                    loss = self.module(self.rules.loss, *micro_batch) / self._tokens_per_rank(batch)
                     (loss * loss_scale).backward()
                 losses.append(loss.detach())
 

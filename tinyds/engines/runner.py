@@ -50,8 +50,12 @@ class Runner(nn.Module):
         if may_skip_gradients:
             wrap_blocks_in_training(model.adapter, self._anchoring)
 
-    def forward(self, function: ModelFunction, batch: MicroBatch) -> Tensor:
-        """The function's result. In training that is a loss, whose gradient then includes any auxiliary loss's."""
+    def forward(self, function: ModelFunction, *batch_fields: Any) -> Tensor:
+        """The function's result. In training that is a loss, whose gradient then includes any auxiliary loss's.
+
+        The batch comes as its fields, because DeepSpeed's fp16.auto_cast cannot rebuild a named tuple.
+        """
+        batch = MicroBatch(*batch_fields)
         heartbeat.beat()  # a step of many micro-batches may be long, but is no stall
         model = self.language_model
         with model.attention.kernels(), self._autocast(batch.inputs_BT.device):
@@ -123,6 +127,6 @@ class Inference:
         """Every rank must make the same calls, because a sharded model's forward pass is a collective."""
         self._module.eval()
         try:
-            return self._module(function, batch)
+            return self._module(function, *batch)
         finally:
             self._module.train()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # it imports torch, and the server is started before that slo
 _POLL_SECONDS = 0.2
 
 
-class Runner:
+class TrialRunner:
     """Runs trials side by side. Make it early, so that the server does its imports while the trials are planned."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from tinyds.sweeps.output import show_tables, write_plot
 from tinyds.sweeps.progress import TrialProgress
 from tinyds.sweeps.result import SweepResult
 from tinyds.sweeps.rows import RunRow, has_result, ranked_groups, ranked_rows, read_row, write_csv
-from tinyds.sweeps.runner import Runner
+from tinyds.sweeps.runner import TrialRunner
 from tinyds.sweeps.scaling import BUDGET, fit_scaling
 from tinyds.sweeps.slots import Slot, slots_for
 from tinyds.sweeps.trials import TrainArguments, Trial, plan_trials, warnings_about
@@ -33,7 +33,7 @@ def run_sweep(
     ranks: int,
     jobs: int | None,
     plot: Path | None,
-    runner: Runner,
+    runner: TrialRunner,
     train: Callable[..., Any],
 ) -> SweepResult:
     """Plan every trial, run those that have no result yet with `train`, and report on all."""
@@ -73,7 +73,11 @@ def _announce(trials: list[Trial], waiting: list[Trial], slots: list[Slot]) -> N
 
 
 def _run(
-    waiting: list[Trial], slots: list[Slot], runner: Runner, train: Callable[..., Any], on_result: Callable[[], None]
+    waiting: list[Trial],
+    slots: list[Slot],
+    runner: TrialRunner,
+    train: Callable[..., Any],
+    on_result: Callable[[], None],
 ) -> None:
     work = [(trial.run, functools.partial(train, **vars(trial.arguments))) for trial in waiting]
     # The models' code that planning needed. Some of transformers' other modules are aliases that cannot be imported.

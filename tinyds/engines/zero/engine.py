@@ -121,10 +121,10 @@ class ZeroEngine(Engine):
         with model.one_step(batch.scored_share):
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 if self._once_per_step and number < len(batch.micro_batches):
-                    loss = self._runner(self.rules.loss, micro_batch) / self._tokens_per_rank(batch)
+                    loss = self._runner(self.rules.loss, *micro_batch) / self._tokens_per_rank(batch)
                     local.add(loss * loss_scale)
                 else:
-                    loss = self._deepspeed(self.rules.loss, micro_batch) / self._tokens_per_rank(batch)
+                    loss = self._deepspeed(self.rules.loss, *micro_batch) / self._tokens_per_rank(batch)
                     with local.joined_to(loss) as joined:
                         self._deepspeed.backward(joined, scale_wrt_gas=False)
                     self._deepspeed.step()  # does nothing until the last micro-batch
