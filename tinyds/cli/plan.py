@@ -1,4 +1,4 @@
-"""Show what `tinyds train` would do with the same arguments, and what it would need. No model is allocated."""
+"""Show what `tinyds train` would do with the same arguments, and what it would need. Nothing is trained."""
 
 import argparse
 import math

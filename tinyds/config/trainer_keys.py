@@ -42,7 +42,7 @@ CONSEQUENTIAL = {
     "hub_revision": "Remove it; uploads go to the main branch",
     "ignore_data_skip": "Remove it; resuming at the right place takes no time",
     "label_smoothing_factor": "Remove it",
-    "load_best_model_at_end": "Remove it; the best checkpoint is kept, and `tinyds export` takes it",
+    "load_best_model_at_end": "Remove it; the best checkpoint is kept, and `tinyds export --best` takes it",
     "lr_scheduler_kwargs": "Set min_lr_ratio or decay_steps",
     "neftune_noise_alpha": "Remove it",
     "no_cuda": "Set CUDA_VISIBLE_DEVICES to nothing",

@@ -1,4 +1,4 @@
-"""From the layered settings to a plan. Every mistake that can be found before a model is allocated is found here."""
+"""From the layered settings to a plan. Every mistake that can be found before an engine is built is found here."""
 
 from collections.abc import Mapping
 from fractions import Fraction
