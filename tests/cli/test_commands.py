@@ -141,6 +141,10 @@ def test_the_api_can_train_twice_in_one_process_on_any_engine(data, undisturbed,
     ):
         result = tinyds.train(settings(data, tmp_path / str(number), engine=engine, save_steps=0), ds_config=ds_config)
         assert result.results["eval"]["loss"] == approx(curve(undisturbed, "eval/loss")[-1], abs=1e-4)
+
+
+def test_the_public_names_stay():
+    assert all(callable(getattr(tinyds, name)) for name in tinyds.__all__)
     assert sorted(tinyds.__all__) == [
         "Callback",
         "Event",

@@ -108,7 +108,6 @@ def test_a_run_stands_for_its_newest_intact_model(finished, cli):
     assert cli("generate", finished / "nothing")[0] == 2
 
 
-@pytest.mark.slow
 def test_an_export_gives_the_same_logits_without_tinyds(storyteller, tmp_path, cli):
     export = [sys.executable, "-m", "tinyds", "export", storyteller, "--out", tmp_path / "out", "--pth"]
     output = subprocess.run(export, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout

@@ -48,6 +48,12 @@ def succeed(*processes):
     return processes[0].log.read_text()
 
 
+def test_deepspeed_trains_on_the_curve_of_one_process(launch, data, undisturbed, tmp_path):
+    train = (TRAIN, "--ds_config", ROOT / "ds_configs/z2.json", *words(settings(data, tmp_path / "run")))
+    assert "ZeRO-2" in succeed(launch("deepspeed", "--master_port", free_port(), *train))
+    assert curve(tmp_path / "run") == approx(curve(undisturbed), abs=1e-4)
+
+
 @pytest.mark.slow
 def test_two_nodes_train_save_and_resume_under_both_launchers(launch, data, undisturbed, tmp_path):
     run, hostfile, port = tmp_path / "run", tmp_path / "hostfile", free_port()
