@@ -22,7 +22,6 @@ from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, checks, fitting, recipe
-from tinyds.planning.checks import check_splitting, held_out_streams
 from tinyds.planning.context import CONTEXT_ORIGIN, with_trained_context
 from tinyds.planning.layout import Layout, Workload
 from tinyds.planning.model import plan_model, require_trust_in_a_record
@@ -36,15 +35,15 @@ _LENGTHS_IN_STEPS = ("warmup_steps", "decay_steps", "logging_steps", "eval_steps
 
 
 def make_plan(config: Config, machine: Machine) -> Plan:
-    settings, training = config.settings, config.settings.training
-    corpus = Corpus(settings.data.path)
-    tokenizer = tokenizer_of(corpus, expected=settings.model.tokenizer_name)
-    saved = state_so_far(training.output_dir, training.resume_from_checkpoint)
-    has_own_state = state_so_far(training.output_dir, branch_from=None) is not None
+    """Work out, in this order: where the run goes on from, its model and data, how it is run, and its optimizer."""
+    output_dir, branch_from = config.settings.training.output_dir, config.settings.training.resume_from_checkpoint
+    corpus = Corpus(config.settings.data.path)
+    tokenizer = tokenizer_of(corpus, expected=config.settings.model.tokenizer_name)
+    saved = state_so_far(output_dir, branch_from)
+    has_own_state = state_so_far(output_dir, branch_from=None) is not None
     if saved:
         config = with_kept_defaults(config, saved.defaults, saved.settings.get("model.depth"), not has_own_state)
-        settings, training = config.settings, config.settings.training
-    warnings = list(config.warnings)
+    training, warnings = config.settings.training, list(config.warnings)
     guard = Guard(training.allow, warnings.append, has_begun=has_own_state)
     model_guard = Guard(training.allow, warnings.append, has_begun=saved is not None)  # a branch has its parent's
     for refusal in config.refusals:
@@ -55,31 +54,20 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     config = with_trained_context(config, corpus, saved)
     model = plan_model(config, corpus.primary, tokenizer, saved, model_guard)
     data = _data(config, corpus, tokenizer, model)
-    seq_len = data.seq_len
+    seq_len, width = data.seq_len, model.config.hidden_size
     context, vocabulary = usable_context(model, seq_len), model.config.vocab_size
     tasks = tuple(encode_task(task, tokenizer, context, vocabulary) for task in read_tasks(training.eval_tasks))
-    start = _start(None if has_own_state else training.resume_from_checkpoint, saved, data, guard)
+    start = _start(None if has_own_state else branch_from, saved, data, guard)
     checks.check_data_settings(data, guard)
     if saved and start.is_new_branch:
         branch.check_repository(training, saved, guard)
 
     engine = _engine(config, machine.ranks)
-    disabled = config.ds_config.disabled_precisions if config.ds_config else ()
-    precision = choose_precision(training.precision, machine.native_precision, disabled)
-    if training.precision == "auto" and precision != "fp32" and checks.rounds_its_alibi_bias(model):
-        precision = _precision_for_alibi(precision, model, saved, warnings)
+    precision = _precision(config, model, machine, saved, warnings)
+    compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
     zero, zero_warnings = _zero(config, engine, precision, model)
     checks.check_ranks_run_alike(model, layout_engine(engine, zero), machine.ranks)
-    check_splitting(training.sequence_parallel_size, machine.ranks, model, data)
-
-    size, width = model.size, model.config.hidden_size
-    budget = token_budget(training, data.samples * seq_len, size.trained_parameters, size.flops_per_token(seq_len))
-    config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)
-    config = recipe.with_chat_batch(config, data.samples)
-    kept = _batch_to_keep(saved, model, start)
-    batches = fitting.candidate_batches(split_batch(config, machine.ranks, seq_len, kept), seq_len, training, machine)
-    layouts = fitting.layouts_of(layout_engine(engine, zero), training, machine)
-    compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
+    checks.check_splitting(training.sequence_parallel_size, machine.ranks, model, data)
     workload = Workload(
         model,
         seq_len,
@@ -90,26 +78,26 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         compiled,
         machine,
     )
-    checks.check_shard_size(layouts[0].shard_size, machine.ranks)
-    layout, batch = fitting.fit(workload, layouts, batches, machine)
+    size = model.size
+    budget = token_budget(training, data.samples * seq_len, size.trained_parameters, size.flops_per_token(seq_len))
+    config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)
+    config = recipe.with_chat_batch(config, data.samples)
+    kept_batch = _batch_to_keep(saved, model, start)
+    layout, batch = _layout_and_batch(config, workload, layout_engine(engine, zero), kept_batch)
+    warnings += zero_warnings + _batch_warnings(config, batch, kept_batch, start)
 
-    config = recipe.with_warmup(config, _lengths(training, budget, batch, seq_len, start)["max_steps"])
-    lengths = _lengths(config.settings.training, budget, batch, seq_len, start)
-    tokens_per_step = batch.size * seq_len
-    config = recipe.with_optimizer(config, tokens_per_step, lengths["max_steps"] * tokens_per_step, width)
-    config = recipe.with_chat_learning_rate(config, width)
-    config = recipe.with_tuning_rates(config, width)
-    values = dict(config.settings.training) | batch.as_settings() | lengths
-    values |= _layout_settings(layout, training, machine)
-    values["engine"] = engine
-    values["precision"] = precision
-    values["torch_compile"] = compiled
+    steps = _lengths(training, budget, batch, seq_len, start)["max_steps"]
+    config = recipe.with_rates(config, steps, batch.size * seq_len, width)
+    derived: dict[str, Any] = {"engine": engine, "precision": precision, "torch_compile": compiled}
+    derived |= batch.as_settings() | _layout_settings(layout, training, machine)
+    derived |= _lengths(config.settings.training, budget, batch, seq_len, start)
     if training.eval_on_start is None:
-        values["eval_on_start"] = bool(settings.model.pretrained)
+        derived["eval_on_start"] = bool(model.settings.pretrained)
+    values = dict(config.settings.training) | derived
     resolved = ResolvedTraining.model_validate(values | {"cooldown_steps": None})  # it has become a schedule
-    warnings += zero_warnings + _batch_warnings(config, batch, kept, start)
     if saved:
         branch.check_learning_rate(config, part_of(resolved, Schedule), saved, guard)
+
     allowed = tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted}))
     return Plan(
         machine=machine,
@@ -128,11 +116,21 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     )
 
 
+def _layout_and_batch(config: Config, workload: Workload, engine: str, kept_batch: int | None) -> tuple[Layout, Batch]:
+    """The layout and the micro-batch that fit in memory, of those that the settings leave open."""
+    training, machine, seq_len = config.settings.training, workload.machine, workload.seq_len
+    batch = split_batch(config, machine.ranks, seq_len, kept_batch)
+    batches = fitting.candidate_batches(batch, seq_len, training, machine)
+    layouts = fitting.layouts_of(engine, training, machine)
+    checks.check_shard_size(layouts[0].shard_size, machine.ranks)
+    return fitting.fit(workload, layouts, batches, machine)
+
+
 def _data(config: Config, corpus: Corpus, tokenizer: Tokenizer, model: ModelSpec) -> DataPlan:
     settings = config.settings.data
     seq_len = sequence_length(settings.seq_len, config.stated("data.seq_len"), corpus, context_of(model.config))
     mask_before = document_start_id(corpus, tokenizer) if settings.mask_documents else None
-    held_out = held_out_streams(settings.eval_path, corpus, tokenizer)
+    held_out = checks.held_out_streams(settings.eval_path, corpus, tokenizer)
     data = DataPlan(corpus, tokenizer, seq_len, settings.mask_documents, mask_before, settings.eval_path, held_out)
     checks.check_data(data, model)
     return data
@@ -147,8 +145,13 @@ def _start(branch_from: str | None, saved: TrainerState | None, data: DataPlan, 
     return start
 
 
-def _precision_for_alibi(native: str, model: ModelSpec, saved: TrainerState | None, notes: list[str]) -> str:
-    """fp32, unless the run began in 16 bits."""
+def _precision(config: Config, model: ModelSpec, machine: Machine, saved: TrainerState | None, notes: list[str]) -> str:
+    """The stated precision, or else the machine's. A model with ALiBi gets fp32, unless its run began in 16 bits."""
+    asked = config.settings.training.precision
+    disabled = config.ds_config.disabled_precisions if config.ds_config else ()
+    native = choose_precision(asked, machine.native_precision, disabled)
+    if asked != "auto" or native == "fp32" or not checks.rounds_its_alibi_bias(model):
+        return native
     if saved and saved.settings["training.precision"] != "fp32":
         return native
     notes.append(f"{model.name} would round its ALiBi bias to {native}, so it trains in fp32, which is slower.")

@@ -90,7 +90,15 @@ def with_context(config: Config) -> Config:
     return with_ruled_values(config, values, ORIGIN)
 
 
-def with_warmup(config: Config, steps: int) -> Config:
+def with_rates(config: Config, steps: int, batch_tokens: int, width: int) -> Config:
+    """Set the warm-up, the learning rates and the optimizer, once the run's length and batch are known."""
+    config = _with_warmup(config, steps)
+    config = _with_optimizer(config, batch_tokens, steps * batch_tokens, width)
+    config = _with_chat_learning_rate(config, width)
+    return _with_tuning_rates(config, width)
+
+
+def _with_warmup(config: Config, steps: int) -> Config:
     """Set the warm-up for the depth. It takes at most half of a short run."""
     scale = _scale_of(config)
     if scale is None or config.origin(_WARMUP) != _PRESET:
@@ -127,7 +135,7 @@ def with_batch(config: Config, budget: float | None, width: int, seq_len: int, s
     return with_ruled_values(config, {_BATCH: sequences}, ORIGIN)
 
 
-def with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) -> Config:
+def _with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) -> Config:
     """Set the learning rate, the momenta and the weight decay."""
     left_to_the_preset = [name for name in _OPTIMIZER_KEYS if config.origin(f"training.{name}") == _PRESET]
     if not left_to_the_preset:
@@ -149,7 +157,7 @@ def with_chat_batch(config: Config, samples: int) -> Config:
     return with_ruled_values(config, {_BATCH: sequences}, CHAT_ORIGIN)
 
 
-def with_chat_learning_rate(config: Config, width: int) -> Config:
+def _with_chat_learning_rate(config: Config, width: int) -> Config:
     """Lower the `chat` preset's learning rate in proportion to the width."""
     key = _LEARNING_RATE
     if config.origin(key) != _CHAT_PRESET:
@@ -158,7 +166,7 @@ def with_chat_learning_rate(config: Config, width: int) -> Config:
     return with_ruled_values(config, {key: rate}, CHAT_ORIGIN)
 
 
-def with_tuning_rates(config: Config, width: int) -> Config:
+def _with_tuning_rates(config: Config, width: int) -> Config:
     """Lower the learning rates for a pretrained model. Those for a new one undo what it knows within a few steps."""
     training = config.settings.training
     if not config.settings.model.pretrained:

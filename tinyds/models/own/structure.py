@@ -159,9 +159,8 @@ def _members(modules: dict[str, nn.Module], called: set[str], head: str | None, 
     found: list[str] = []
     for name, module in modules[parent].named_children():
         path = f"{parent}.{name}".lstrip(".")
-        if (
-            path not in modules or "expert" in name
-        ):  # a second name for a module, or modules that not every token visits
+        # That is a second name for a module, or modules that not every token visits.
+        if path not in modules or "expert" in name:
             continue
         holds_an_end = f"{head}.".startswith(f"{path}.") or _is_mostly_embedding(module)
         if path not in called or holds_an_end:
