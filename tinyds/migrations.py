@@ -18,15 +18,10 @@ import yaml
 
 Fields = dict[str, Any]
 
+ANY_PRESETS = "*"  # in a trainer state's defaults, for a run that did not record which presets it had
 # A count of validation tokens that no later evaluation has, so that the two are never ranked together.
 _UNWEIGHTED_MIXTURE = 0
-_RULED_KEYS = [
-    f"training.{name}"
-    for name in (
-        *("learning_rate", "weight_decay", "muon_momentum", "max_grad_norm"),
-        *("adam_beta1", "adam_beta2", "adam_epsilon"),
-    )
-]
+_OPTIMIZER_SETTINGS = "learning_rate weight_decay muon_momentum max_grad_norm adam_beta1 adam_beta2 adam_epsilon"
 _FIRST_TOKENIZER_KEYS = {
     *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),
     *("bos_token", "eos_token", "unk_token", "pad_token"),
@@ -42,26 +37,24 @@ def upgrade_trainer_state(state: Fields) -> Fields:
         return state
     if state.get("from_recipe") is None:
         state = _upgrade_first_trainer_state(state)
-    return state | {"format_version": 2, "defaults": _defaults_that_have_changed(state)}
+    return state | {"format_version": 2, "defaults": {ANY_PRESETS: _values_to_keep(state)}}
 
 
-def _defaults_that_have_changed(state: Fields) -> Fields:
-    """Format 1 did not record which settings were defaults. These are the ones that might be, and differ today."""
+def _values_to_keep(state: Fields) -> Fields:
+    """The run's values of the settings whose defaults have changed since format 1, which did not record its own."""
     settings = state["settings"]
     depth = settings.get("model.depth") or 0
-    is_fast = settings.get("model.model_type") == "nanochat" and settings["training.optim"] == "muon"
     keys = set(state["from_recipe"])
-    keys.add("training.lr_scheduler_type")  # which was cosine for a ds_config with no scheduler
     if depth:  # the first release scaled any preset's rate by it, and the second kept that rate
         keys.add("training.learning_rate")
     if settings.get("model.pretrained"):  # for which the rates were not lowered
         keys |= {"training.learning_rate", "training.matrix_lr_multiplier", "training.embedding_lr_multiplier"}
-    if is_fast and depth >= 4:  # these did not follow the depth
+    if depth >= 4 and settings.get("model.model_type") == "nanochat":  # in `fast`, these did not follow the depth
         keys |= {"data.seq_len", "model.rope_theta", "model.num_attention_heads", "training.warmup_steps"}
     values = {key: settings[key] for key in sorted(keys) if key in settings}
-    if is_fast:  # which left the soft cap to the architecture
-        values["model.final_logit_softcapping"] = state["model"].get("final_logit_softcapping")
-    return {"presets": ["fast"] if is_fast else None, "values": values}
+    if cap := state["model"].get("final_logit_softcapping"):  # `fast` left that to the architecture
+        values["model.final_logit_softcapping"] = cap
+    return values
 
 
 def _upgrade_first_trainer_state(state: Fields) -> Fields:
@@ -75,8 +68,8 @@ def _upgrade_first_trainer_state(state: Fields) -> Fields:
     # Divergences were not recorded.
     progress["loss_watch"] = {"is_in_the_log": True}
 
-    # `fast` was the one preset with Muon. It had no rules yet, so today's must leave its optimizer alone.
-    from_recipe = _RULED_KEYS if settings["training.optim"] == "muon" else []
+    # Presets had no rules yet, so today's must leave the optimizer alone.
+    from_recipe = [f"training.{name}" for name in _OPTIMIZER_SETTINGS.split()]
 
     # A mixture's validation loss did not weight its sources.
     if len(state["data"]) > 1:

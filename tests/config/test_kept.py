@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support.runs import checkpoint, curve, words
+from support.runs import as_the_first_release_saved, checkpoint, curve, settings, words
 
 import tinyds
 from tinyds.config import resolve
@@ -62,5 +62,39 @@ def test_what_the_command_states_wins_and_another_model_is_still_refused(presets
         assert status == 2 and "cannot resume" in errors
     stated = {"training.learning_rate": 0.003, "training.max_tokens": 10 * 64, "training.stop_at_step": 2}
     tinyds.train(command(data, run, **stated), config="fast")
-    settings = json.loads((checkpoint(run, 2) / "trainer_state.json").read_text())["settings"]
-    assert [settings[f"training.{name}"] for name in ("learning_rate", "max_steps", "decay_steps")] == [0.003, 10, 3]
+    recorded = json.loads((checkpoint(run, 2) / "trainer_state.json").read_text())["settings"]
+    assert [recorded[f"training.{name}"] for name in ("learning_rate", "max_steps", "decay_steps")] == [0.003, 10, 3]
+
+
+def planned(cli, *arguments):
+    status, output, errors = cli("plan", "--json", *arguments)
+    assert status == 0 and "would stop" not in errors, errors
+    return {key.partition(".")[2]: setting["value"] for key, setting in json.loads(output)["settings"].items()}
+
+
+def test_a_ds_config_that_is_added_or_dropped_brings_and_takes_deepspeeds_defaults(data, tmp_path, cli):
+    adam = tmp_path / "adam.json"
+    adam.write_text(json.dumps({"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}}))
+    for begun_with, now, expected in ((None, ["--ds_config", adam], (0, 0.999)), (adam, [], (0.1, 0.95))):
+        chosen = settings(data, tmp_path / str(expected), stop_at_step=1, engine="single")
+        tinyds.train(chosen, ds_config=begun_with)
+        values = planned(cli, *now, *words(chosen))
+        assert (values["weight_decay"], values["adam_beta2"], values["lr_scheduler_type"]) == (*expected, "cosine")
+
+
+def test_a_resume_without_the_preset_does_not_cost_the_run_the_presets_values(data, stock_model, tmp_path, cli):
+    chosen = settings(data, tmp_path, {"model.pretrained": stock_model}, learning_rate=...)
+    tinyds.train(chosen | {"training.stop_at_step": 1}, config="chat")
+    tinyds.train(chosen | {"training.stop_at_step": 2})
+    values = planned(cli, "--config", "chat", *words(chosen))
+    assert (values["learning_rate"], values["weight_decay"], values["min_lr_ratio"]) == (1e-3, 0, 0.1)
+
+
+@pytest.mark.parametrize("more", [["training.optim=adamw"], ["--config", "chat"], ["model.depth=4"]])
+def test_a_released_fast_run_keeps_its_values_whatever_else_its_command_has(more, data, tmp_path, cli):
+    typed = ["--config", "fast", *more, *words(command(str(data), str(tmp_path))), "training.sample_prompts=[]"]
+    then = ["model.final_logit_softcapping=15", "model.rope_theta=1000", "training.adam_epsilon=1e-8"]
+    assert cli("train", *typed, *then, "training.stop_at_step=1")[0] == 0
+    as_the_first_release_saved(checkpoint(tmp_path, 1))
+    values = planned(cli, *typed)
+    assert (values["final_logit_softcapping"], values["rope_theta"], values["adam_epsilon"]) == (15, 1000, 1e-8)

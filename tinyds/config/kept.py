@@ -1,17 +1,22 @@
 """Keeps a run that has begun on the defaults that it began with.
 
 Each checkpoint records the settings that the user left to the defaults, the presets and their rules. On a resume or a
-branch those are one more layer, under the stated ones. So the same command gives the same run after a preset or a
-default has changed, and a run that is extended does not have its learning rate scaled again.
+branch those are one more layer, under the ds_config and the stated ones. So the same command gives the same run after a
+preset or a default has changed, and a run that is extended does not have its learning rate scaled again.
+
+The record is by the presets that a command names, because a command that names others means to have their values.
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from pydantic import BaseModel
+from tinyds.config.ds_config.translate import implied_origin
+from tinyds.config.resolve import BATCH_KEYS, LENGTH_KEYS, SCHEDULER, Config, with_values
+from tinyds.migrations import ANY_PRESETS
 
-from tinyds.config.resolve import BATCH_KEYS, LENGTH_KEYS, Config, with_values
+# By the presets' names, the values by `section.key`. They are as they were given, and so may be fractions or `auto`.
+KeptDefaults = dict[str, dict[str, Any]]
 
 ORIGIN = "the checkpoint"
 _DEPTH = "model.depth"
@@ -19,32 +24,23 @@ _DEPTH = "model.depth"
 _NOT_KEPT = (*BATCH_KEYS, "training.engine", "training.precision")
 
 
-class KeptDefaults(BaseModel, frozen=True):
-    presets: list[str] | None = []  # that the values go with. None if that is not known
-    values: dict[str, Any] = {}  # by `section.key`, as they were given, and so perhaps as fractions or `auto`
-
-
-def defaults_to_keep(config: Config, earlier: KeptDefaults | None, not_from: Collection[str]) -> KeptDefaults:
-    """What a checkpoint records, given the last one's record. Values with an origin in `not_from` are left out."""
-    settings = config.settings.flat()
+def defaults_to_keep(config: Config, earlier: KeptDefaults, not_from: Collection[str]) -> KeptDefaults:
+    """Add this command's defaults to the last checkpoint's record, but for those with an origin in `not_from`."""
+    settings, presets = config.settings.flat(), " ".join(config.presets)
     values = {key: settings[key] for key in _open_keys(config) if config.origin(key) not in not_from}
-    if earlier and not config.presets:  # as with a run's own config.yaml, after which its first command must still work
-        return KeptDefaults(presets=earlier.presets, values=earlier.values | values)
-    return KeptDefaults(presets=config.presets, values=dict(config.kept) | values)
+    return earlier | {presets: earlier.get(presets, {}) | values}
 
 
-def with_kept_defaults(config: Config, kept: KeptDefaults, depth: int | None, is_new_branch: bool) -> Config:
-    """Put a run's own defaults in the place of today's, unless the command asks for other presets or another depth."""
-    has_same_presets = kept.presets == config.presets
-    if kept.presets is None:  # a run's own command is taken to be the same, but a branch may well name a new preset
-        has_same_presets = not (is_new_branch and config.presets)
-    has_same_depth = config.settings.model.depth == depth or (_DEPTH in kept.values and not config.stated(_DEPTH))
-    if not (has_same_presets and has_same_depth):
-        return config
-    settings = config.settings.flat()
-    open_keys = _open_keys(config)
-    changed = {key: value for key, value in kept.values.items() if key in open_keys and value != settings[key]}
-    return dataclasses.replace(with_values(config, changed, ORIGIN), kept=kept.values)
+def with_kept_defaults(config: Config, record: KeptDefaults, saved_settings: Mapping[str, Any]) -> Config:
+    """Put a run's own defaults in the place of today's."""
+    kept = record.get(ANY_PRESETS, {}) | record.get(" ".join(config.presets), {})
+    settings, open_keys = config.settings.flat(), _open_keys(config)
+    changed = {key: value for key, value in kept.items() if key in open_keys and value != settings[key]}
+    if changed.get(_DEPTH, settings[_DEPTH]) != saved_settings.get(_DEPTH):
+        return config  # the kept shape would hide that the command asks for another model
+    if _is_implied_by_the_ds_config(config, SCHEDULER):  # a file with no scheduler does not flatten a run's curve
+        changed[SCHEDULER] = saved_settings[SCHEDULER]
+    return dataclasses.replace(with_values(config, changed, ORIGIN), kept=kept)
 
 
 def with_ruled_values(config: Config, values: dict[str, Any], origin: str) -> Config:
@@ -53,9 +49,14 @@ def with_ruled_values(config: Config, values: dict[str, Any], origin: str) -> Co
 
 
 def _open_keys(config: Config) -> list[str]:
-    """The settings that the user has neither stated nor displaced with an alternative."""
+    """The settings that neither the user nor the ds_config has given, or displaced with an alternative."""
     closed = set(_NOT_KEPT)
     if any(map(config.stated, LENGTH_KEYS)):
         closed.update(LENGTH_KEYS)
+    closed.update(key for key in config.sources if config.stated(key) or _is_implied_by_the_ds_config(config, key))
     keys = [key for key in config.settings.flat() if key in config.sources or not key.startswith("model.")]
-    return [key for key in keys if key not in closed and not config.stated(key)]
+    return [key for key in keys if key not in closed]
+
+
+def _is_implied_by_the_ds_config(config: Config, key: str) -> bool:
+    return config.ds_config is not None and config.origin(key) == implied_origin(config.ds_config)

@@ -145,7 +145,7 @@ class TrainingSettings(_Section):
     max_flops: Positive | None = None
     """Run length in FLOPs, as `tinyds plan` counts them, rounded down to whole steps."""
     tokens_per_parameter: Positive | None = None
-    """Run length in tokens for each parameter, embeddings included, rounded up to whole steps."""
+    """Run length in tokens for each trained parameter, embeddings included, rounded up to whole steps."""
     stop_at_step: Count | None = None
     """Save and pause after this step, leaving the schedule as it is."""
     max_minutes: Positive | None = None

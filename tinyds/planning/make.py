@@ -42,7 +42,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     saved = state_so_far(output_dir, branch_from)
     has_own_state = state_so_far(output_dir, branch_from=None) is not None
     if saved:
-        config = with_kept_defaults(config, saved.defaults, saved.settings.get("model.depth"), not has_own_state)
+        config = with_kept_defaults(config, saved.defaults, saved.settings)
     training, warnings = config.settings.training, list(config.warnings)
     guard = Guard(training.allow, warnings.append, has_begun=has_own_state)
     model_guard = Guard(training.allow, warnings.append, has_begun=saved is not None)  # a branch has its parent's
@@ -107,7 +107,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         start=start,
         training=resolved.model_copy(update={"allow": allowed}),
         zero=zero,
-        defaults=defaults_to_keep(config, saved.defaults if saved else None, not_from=[CONTEXT_ORIGIN]),
+        defaults=defaults_to_keep(config, saved.defaults if saved else {}, not_from=[CONTEXT_ORIGIN]),
         tasks=tasks,
         origins=_origins(config, values),
         stated=frozenset(filter(config.stated, config.sources)),

@@ -175,9 +175,11 @@ def _with_tuning_rates(config: Config, width: int) -> Config:
     if config.origin(_LEARNING_RATE) != CHAT_ORIGIN:
         rate = min(training.learning_rate, _TUNING_RATE * min(1, _SMALL_WIDTH / width))
         ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
-    given = config.settings.flat()
-    values = {key: value for key, value in ruled.items() if not _is_chosen_for_tuning(config, key)}
-    values = {key: value for key, value in values.items() if config.kept.get(key, value) != given[key]}
+    given, values = config.settings.flat(), {}
+    for key, value in ruled.items():
+        is_as_given = config.kept.get(key, value) == given[key]  # and then it keeps the origin that it has
+        if not (is_as_given or _is_chosen_for_tuning(config, key)):
+            values[key] = value
     return with_ruled_values(config, values, TUNING_ORIGIN)
 
 

@@ -59,7 +59,7 @@ class TrainerState(BaseModel):
     settings: dict[str, Any]  # as resolved, by `section.key`
     model: dict[str, Any]
     data: list[tuple[str, float]]  # each source's fingerprint and share
-    defaults: KeptDefaults
+    defaults: KeptDefaults  # that a resume keeps
     position: DataPosition = DataPosition()  # at which the run started
     lineage: list[Ancestor] = []  # oldest first
     source: dict[str, str] = {}  # for the user's own model: the SHA-256 of each source file
