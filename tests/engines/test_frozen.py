@@ -51,7 +51,7 @@ def test_a_mostly_frozen_model_follows_its_plain_loop_and_is_sharded(plain, data
         holdings = probes.reported(job, "holdings")
         assert len(holdings) == (2 if pause else 0)
         assert sum(held["moments"] for held in holdings) == (2 * TRAINED if pause else 0)
-        assert engine == "z2" or all(held["weights"] < 0.55 * total for held in holdings)
+        assert engine == "z2" or all(held["weights"] < 0.5 * total for held in holdings)
     for tag in ("train/loss", "train/grad_norm", "train/zero_grad_fraction"):
         assert curve(tmp_path, tag) == approx(plain[tag], abs=1e-4)
     assert_only_the_trained_have_changed(checkpoint(tmp_path, 8))
@@ -83,9 +83,16 @@ def test_a_frozen_weight_of_another_shape_is_refused_on_a_resume(data, tmp_path,
     source.write_text(text := (tmp_path / own_models.__file__).read_text())
     chosen = words(settings(data, tmp_path / "run", model={"model.module": f"{source}:LowRank"}))
     assert cli("train", *chosen, "training.stop_at_step=1")[0] == 0
-    source.write_text(text.replace("places=32", "places=33"))
+    source.write_text(text.replace("(vocab_size, width).requires", "(vocab_size + 1, width).requires"))
     status, _, errors = cli("train", *chosen)
-    assert status == 2 and "mask has the shape [33, 33], but [32, 32] in the checkpoint" in errors
+    assert status == 2 and "tokens.weight has the shape [302, 22], but [301, 22] in the checkpoint" in errors
+
+
+def test_only_trained_layers_are_blocks_so_muon_gets_them(data, tmp_path):
+    model = {"model.module": f"{own_models.__file__}:Adapters"}
+    job = start(data, tmp_path, "fsdp", model=model, optim="muon", max_steps=2).succeed()
+    assert "2 blocks (adapters.0 to adapters.1)" in job.output
+    assert "adapters.0.weight.momentum" in saved(checkpoint(tmp_path, 2), "optimizer")
 
 
 def test_a_stock_models_fixed_table_does_not_decay(data, tmp_path):

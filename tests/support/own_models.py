@@ -140,7 +140,7 @@ class LowRankLayer(nn.Module):
 
 
 class LowRank(nn.Module):
-    """A hand-written LoRA. Its embedding, its head and its first and third blocks are wholly frozen."""
+    """A hand-written LoRA. Its embedding, its head and its first and third layers are wholly frozen."""
 
     def __init__(self, vocab_size, width=22, places=32):
         super().__init__()
@@ -150,12 +150,33 @@ class LowRank(nn.Module):
         self.mask = nn.Parameter(torch.full((places, places), -torch.inf).triu(1), requires_grad=False)
         self.order = nn.Parameter(torch.randperm(width), requires_grad=False)
         self.frequencies = nn.Parameter(100 * torch.rand(width), requires_grad=False)
+        self.angles = nn.Parameter(1000 * torch.rand(places, width), requires_grad=False)
+        self.rotation = nn.Parameter(torch.randn(width, width) / width**0.5, requires_grad=False)
 
     def forward(self, ids):
         length = ids.size(1)
         hidden = self.tokens(ids)[..., self.order]
         hidden = hidden + (torch.arange(length, device=ids.device)[:, None] * self.frequencies).sin()
         hidden = hidden + self.mask[:length, :length].softmax(-1) @ hidden
+        hidden = (hidden + self.angles[:length].sin()) @ self.rotation.T
+        hidden = F.linear(hidden, self.layers[1].base.weight)  # a block's weight, outside that block
         for layer in self.layers:
             hidden = layer(hidden)
         return self.head(hidden)
+
+
+class Adapters(nn.Module):
+    """A large frozen stack, which drops layers at random, beside a small trained one."""
+
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, 8)
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(6)).requires_grad_(False)
+        self.adapters = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+        self.head = nn.Linear(8, vocab_size)
+
+    def forward(self, ids):
+        hidden = self.tokens(ids)
+        for layer in self.layers:
+            hidden = hidden if self.training and torch.rand(()) < 0.3 else hidden + layer(hidden)
+        return self.head(self.adapters[1](self.adapters[0](hidden)))

@@ -149,8 +149,15 @@ class Engine(ABC):
                 f"{name} has the shape {list(piece.shape)}, but {list(whole.shape)} in the checkpoint. Put the model "
                 "back as it was, or choose another training.output_dir."
             )
-        if moment is None or name in self.rules.roles:  # a parameter that is frozen now has no use for its moments
-            self._state_of(name)[moment].copy_(piece.of(whole))
+        if moment and name not in self.rules.roles:  # a parameter that is frozen now has no use for its moments
+            return
+        state = self._state_of(name)
+        if moment not in state:
+            raise UserError(
+                f"{name} is trained by another optimizer than in the checkpoint, because the model's blocks have "
+                "changed. Put the model and model.blocks_module back, or choose another training.output_dir."
+            )
+        state[moment].copy_(piece.of(whole))
 
     def _state_of(self, name: str) -> dict[str | None, torch.Tensor]:
         """This rank's piece of a parameter, under None, and of each of its moments."""

@@ -24,6 +24,7 @@ class Structure(NamedTuple):
     blocks: tuple[str, ...]
     head: str | None  # the module that makes the logits
     constants: tuple[str, ...] = ()  # frozen parameters that are no weights, and so are kept as buffers
+    read_outside: tuple[str, ...] = ()  # parameters of a block that are also used while it is not running
 
 
 class ForwardResult(NamedTuple):
@@ -54,10 +55,11 @@ class ModelAdapter:
         return self.module.get_submodule(self.structure.head) if self.structure.head else None
 
     def outside_blocks(self) -> list[nn.Parameter]:
-        """The parameters that a module outside the blocks holds, even if a block shares them."""
+        """The parameters that are held or used outside the blocks, even if a block has them too."""
         in_blocks = {module for block in self.blocks for module in block.modules()}
         modules = [module for module in self.module.modules() if module not in in_blocks]
-        return list(dict.fromkeys(parameter for module in modules for parameter in module.parameters(recurse=False)))
+        held = [parameter for module in modules for parameter in module.parameters(recurse=False)]
+        return list(dict.fromkeys([*held, *map(self.module.get_parameter, self.structure.read_outside)]))
 
     def run(self, inputs_BT: Tensor, positions_BT: Tensor | None = None) -> ForwardResult:
         return run_module(self.module, inputs_BT, positions_BT)

@@ -76,10 +76,10 @@ class ZeroEngine(Engine):
             self._layout[location.partition][name] = location.in_partition
         for partition in self._layout:
             partition.detach().zero_()  # for the padding between the pieces, which nothing else writes
+        masters_device = next(iter(self._layout)).device
         # DeepSpeed has a frozen parameter only in the working precision. Checkpoints take its exact value from here.
-        masters = next(iter(self._layout))
         self._frozen = {
-            name: _even_piece(shape, masters.device, world)
+            name: _even_piece(shape, masters_device, world)
             for name, shape in self._shapes.items()
             if name not in rules.roles
         }

@@ -1,21 +1,27 @@
 """Finds the sizes, the blocks and the output head of a user's model, by running it."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
 from tinyds.models.adapter import Model, ModelAdapter, Structure, run_module
 from tinyds.models.config import context_of
-from tinyds.models.parameters import turn_into_buffers
+from tinyds.models.parameters import trained_parameters, turn_into_buffers
 from tinyds.models.probe import TOKENS, modules_called, random_tokens
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+# The functions that take a weight. The last three transpose one, for a product to follow; `get` is for `.T`.
+_PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding", "t", "transpose", "get"}
 
 
 def adapt_own(
@@ -29,10 +35,14 @@ def adapt_own(
         context = longest if longest < seq_len else None
     tokens_BT = random_tokens(vocabulary, min(TOKENS, context or seq_len))
     scored_ids = _check_shape(module, tokens_BT, vocabulary)
-    constants = _constants(module, tokens_BT, sums_before)
+    blocks, head = _find_structure(module, tokens_BT, settings.blocks_module, settings.head_module)
+    uses = _ParameterUses(module, blocks)
+    with uses.watching():
+        run_module(module.train(), tokens_BT)
+    constants = _constants(module, uses, sums_before)
+    read_outside = tuple(name for name in uses.outside_their_blocks if name not in constants)
     turn_into_buffers(module, constants)
-    structure = _find_structure(module, tokens_BT, settings.blocks_module, settings.head_module)
-    structure = structure._replace(constants=constants)
+    structure = Structure(blocks, head, constants, read_outside)
     return ModelAdapter(module, _config_of(module, structure, scored_ids, context), structure, is_stock=False)
 
 
@@ -78,20 +88,56 @@ def _check_shape(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> int:
     return logits.size(2)
 
 
-def _constants(module: Model, tokens_BT: torch.Tensor, sums_before: Mapping[str, float]) -> tuple[str, ...]:
+class _ParameterUses(TorchFunctionMode):
+    """Watches what a forward pass does with the parameters."""
+
+    def __init__(self, module: Model, blocks: tuple[str, ...]) -> None:
+        super().__init__()
+        self._blocks = [module.get_submodule(path) for path in blocks]
+        self._names = {parameter: name for name, parameter in module.named_parameters()}
+        self._in_blocks = {parameter for block in self._blocks for parameter in block.parameters()}
+        self._running: list[set[nn.Parameter]] = []  # the parameters of each block that has started and not ended
+        self.multiplied: set[nn.Parameter] = set()
+        self.outside_their_blocks: dict[str, None] = {}  # by name, in order
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks, self:
+            for block in self._blocks:
+                hooks.enter_context(block.register_forward_pre_hook(self._enter))
+                hooks.enter_context(block.register_forward_hook(self._leave))
+            yield
+
+    def _enter(self, block: nn.Module, *_: Any) -> None:
+        self._running.append(set(block.parameters()))
+
+    def _leave(self, *_: Any) -> None:
+        self._running.pop()
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if not any(map(torch.is_tensor, tree_leaves(result))):  # such as a parameter's device or its size
+            return result
+        for parameter in (each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)):
+            if function.__name__.strip("_") in _PRODUCTS:
+                self.multiplied.add(parameter)
+            if parameter in self._in_blocks and not any(parameter in running for running in self._running):
+                self.outside_their_blocks[self._names[parameter]] = None
+        return result
+
+
+def _constants(module: Model, uses: _ParameterUses, sums_before: Mapping[str, float]) -> tuple[str, ...]:
     """The frozen parameters that a sharded engine would spoil, because they are not a layer's weights.
 
-    Those are integers, anything that a forward pass writes to, and vectors such as RoPE's frequencies, which 16 bits
-    would blur.
+    Those are integers, anything that a forward pass writes to, and tables such as RoPE's angles, which 16 bits would
+    blur. A weight is known by its name, or by being a matrix that the model multiplies by.
     """
-    if not sums_before:
-        return ()
-    run_module(module.train(), tokens_BT)
     constants = []
     for name, total in _sums_of_frozen(module).items():
         parameter = module.get_parameter(name)
-        is_a_weight = parameter.is_floating_point() and (parameter.ndim >= 2 or name.endswith(("weight", "bias")))
-        if not is_a_weight or total != sums_before.get(name):
+        has_a_weights_name = re.search(r"(weight|bias)[^.]*$", name)
+        is_a_weight = has_a_weights_name or (parameter.ndim >= 2 and parameter in uses.multiplied)
+        if not (is_a_weight and parameter.is_floating_point()) or total != sums_before.get(name):
             constants.append(name)
     return tuple(constants)
 
@@ -125,8 +171,11 @@ def _config_of(model: Model, structure: Structure, scored_ids: int, context: int
 
 def _find_structure(
     model: Model, tokens_BT: torch.Tensor, blocks_module: str | None, head_module: str | None
-) -> Structure:
-    """`blocks_module` and `head_module` are the settings, which name these parts where inspection would go wrong."""
+) -> tuple[tuple[str, ...], str | None]:
+    """The blocks and the head. The settings `blocks_module` and `head_module` name them where this would go wrong.
+
+    Only trained weights make a block, because the blocks decide which of those Muon gets.
+    """
     with modules_called(model) as calls, torch.no_grad():
         run_module(model.eval(), tokens_BT)  # in which no layer is dropped at random
         vocabulary = run_module(model.train(), tokens_BT).logits.size(-1)
@@ -143,7 +192,7 @@ def _find_structure(
     if blocks_module:
         if not members(blocks_module):
             raise UserError(f"model.blocks_module names {blocks_module}, but the model calls no module inside that.")
-        return Structure(members(blocks_module), head)
+        return members(blocks_module), head
 
     def size(paths: tuple[str, ...]) -> int:
         return sum(_size(modules[path]) for path in paths)
@@ -151,7 +200,8 @@ def _find_structure(
     stacks = [path for path, module in modules.items() if isinstance(module, _CONTAINERS) and "expert" not in path]
     largest = max(map(members, stacks), key=size, default=())
     # A model with one layer, or with an attribute for each, has no stack that holds most of it.
-    return Structure(largest if 2 * size(largest) > size(members("")) else members(""), head)
+    blocks = largest if 2 * size(largest) > size(members("")) else members("")
+    return blocks, head
 
 
 def _members(modules: dict[str, nn.Module], called: set[str], head: str | None, parent: str) -> tuple[str, ...]:
@@ -165,7 +215,7 @@ def _members(modules: dict[str, nn.Module], called: set[str], head: str | None, 
         holds_an_end = f"{head}.".startswith(f"{path}.") or _is_mostly_embedding(module)
         if path not in called or holds_an_end:
             found += _members(modules, called, head, path)
-        elif any(parameter.ndim >= 2 for parameter in module.parameters()):
+        elif any(parameter.ndim >= 2 for parameter in trained_parameters(module).values()):
             found.append(path)
     return tuple(found)
 
@@ -177,4 +227,4 @@ def _is_mostly_embedding(module: nn.Module) -> bool:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in trained_parameters(module).values())
