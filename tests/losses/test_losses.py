@@ -74,6 +74,15 @@ def test_logprobs_and_logits_beside_a_teachers_have_autograds_gradients(name, ba
     assert model.metrics.scalars(model.metrics.sums) == {"train/distance": approx(distance[scored].mean().item())}
 
 
+@pytest.mark.parametrize("name", HEADS)
+def test_an_output_that_was_made_without_gradients_never_gets_any(name, batch):
+    _, model = built(name)
+    with torch.no_grad():
+        teachers = model(batch)
+    assert not teachers.map_logits(lambda logits: logits.sum(-1)).requires_grad
+    assert not teachers.logprobs().requires_grad
+
+
 def test_a_loss_keeps_no_logits_for_the_backward_pass(batch):
     _, model = built("plain")
     widths = []

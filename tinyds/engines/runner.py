@@ -64,8 +64,7 @@ class Runner(nn.Module):
             if self._anchors_outside_blocks:
                 self._anchor(model.adapter.outside_blocks())
             loss = function(model, batch)
-        terms, model.gradient_terms = model.gradient_terms, []
-        return loss + sum(terms)
+        return loss + sum(model.take_gradient_terms())
 
     def _autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         if not self._autocasts:
@@ -81,7 +80,7 @@ class Runner(nn.Module):
 
     def _anchor(self, parameters: Iterable[Tensor]) -> None:
         if trained := [parameter for parameter in parameters if parameter.requires_grad]:
-            self.language_model.gradient_terms.append(_Anchor.apply(*trained))
+            self.language_model.add_gradient_term(_Anchor.apply(*trained))
 
 
 class _Anchor(torch.autograd.Function):

@@ -9,6 +9,8 @@ It returns a loss for each token, alone or with named terms of the same shape:
 
 The unscored tokens are masked here, and the engine divides the sum by the step's scored tokens on all ranks. Each term
 is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names.
+
+Each call of the model with gradients on also trains on any auxiliary loss of its own, such as the experts' balance.
 """
 
 from collections.abc import Callable, Mapping

@@ -53,8 +53,7 @@ class LanguageModel:
         self.head = head
         self.attention = attention
         self.metrics = StepMetrics()
-        # Zeros that are added to the training loss for their gradients, such as that of the experts' balancing loss.
-        self.gradient_terms: list[Tensor] = []
+        self._gradient_terms: list[Tensor] = []
         self._compiled = compiled
         self._sequence_group = sequence_group
         routers = routers_of(adapter.module)
@@ -75,6 +74,14 @@ class LanguageModel:
             yield
         finally:
             self._step_cache = None
+
+    def add_gradient_term(self, zero: Tensor) -> None:
+        """Have a zero added to this micro-batch's training loss, for the sake of its gradient."""
+        self._gradient_terms.append(zero)
+
+    def take_gradient_terms(self) -> list[Tensor]:
+        terms, self._gradient_terms = self._gradient_terms, []
+        return terms
 
     def own_part(self, batch: MicroBatch) -> Batch:
         """This rank's slice of every sequence. That is the whole batch, unless ranks share their sequences."""
@@ -105,13 +112,16 @@ class LanguageModel:
             empty_logits, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
         if torch.is_grad_enabled() and not self.adapter.is_stock:
             # ZeRO-3 gathers a module's own parameters for the backward pass when that reaches the module's output.
-            self.gradient_terms.append(empty_logits.sum())
+            self.add_gradient_term(empty_logits.sum())
         return HiddenOutput(batch.targets_BT, head_inputs[0], self._fused_head(self.head)), auxiliary_loss
 
     def _fused_head(self, head: Head) -> FusedHead:
         layer = self.adapter.head
         cache = {} if self._step_cache is None else self._step_cache
-        fused = FusedHead.of(layer.weight, layer.bias, head.soft_cap, self._compiled, cache.get("head"))
+        weight_VD = layer.weight
+        if not torch.is_grad_enabled():  # `map_logits` may use this output later, with gradients on
+            weight_VD = weight_VD.detach()
+        fused = FusedHead.of(weight_VD, layer.bias, head.soft_cap, self._compiled, cache.get("head"))
         if fused.prepared_VD is not fused.weight_VD:  # an engine may free the weight itself
             cache["head"] = fused.prepared_VD
         return fused
@@ -129,4 +139,4 @@ class LanguageModel:
         if isinstance(self.adapter.module, PreTrainedModel):  # whose auxiliary loss comes unweighted
             weight = getattr(self.adapter.module.config, "router_aux_loss_coef", 1.0)
         summed = weight * (tokens * self._scored_share) * auxiliary_loss.float()  # as the cross-entropy is
-        self.gradient_terms.append(summed - summed.detach())
+        self.add_gradient_term(summed - summed.detach())

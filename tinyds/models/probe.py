@@ -1,7 +1,8 @@
 """Runs a model on a few tokens, to refuse one that is wrong and to learn what the others allow.
 
-Every model gets the same checks. A stock model gets fewer passes of each, because its code is known to be regular and
-it may have billions of parameters. The user's own is also checked for what no stock model does.
+Every model has its head, its causality, its attention and its memory looked at. A stock model gets few passes for
+that, because its code is known to be regular and it may have billions of parameters. The user's own gets more, and is
+also checked for what no stock model does.
 
 Shapes: B sequences, T tokens in each, V vocabulary, D hidden width or vocabulary.
 """
