@@ -79,10 +79,12 @@ def prep(
     from tinyds.preprocess.objects import ObjectSources
     from tinyds.preprocess.stored import mirrored
 
+    if "sources" in settings:
+        raise UserError("prep takes its sources as positional arguments, as in prep(*sources).")
     objects = ObjectSources()
     names = [name for source in sources for name in objects.names_of(source)]
     settings |= {split: objects.held_out(settings.get(split)) for split in HELD_OUT}
-    resolved = resolve_settings(dict(sources=names or None, **settings), recipe)
+    resolved = resolve_settings(settings | {"sources": names or None}, recipe)
     started = time.monotonic()
     with objects, packing_progress(resolved.allow) as progress, mirrored(resolved, progress) as local:
         packed = pack(local, objects, progress)

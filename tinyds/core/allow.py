@@ -86,7 +86,7 @@ class Guard:
         elif self._has_begun:
             warning = f"{problem}. The run goes on as it began."
         else:
-            raise UserError(f"{problem}. {way_out}. To go on all the same, add {option('allow')} {name}.")
+            raise UserError(f"{problem}. {way_out}. To go on all the same, add {option('allow', name)}.")
         self.lifted.add(name)
         if warning not in self._warnings_given:
             self._warnings_given.add(warning)

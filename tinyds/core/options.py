@@ -10,13 +10,13 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# The arguments of the public function that was called. It is empty for a command, and None outside of both.
-_arguments: ContextVar[Collection[str] | None] = ContextVar("arguments", default=None)
+_is_a_command: ContextVar[bool] = ContextVar("is_a_command", default=False)
+_arguments: ContextVar[Collection[str]] = ContextVar("arguments", default=())  # of the function that was called
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,12 @@ class Flag:
 ALLOW = Flag("go on despite the refusal of this name; may be repeated", "NAME", is_repeated=True)
 
 
-def option(name: str) -> str:
-    """An option's name, for a message."""
-    return f"`{name}`" if name in (_arguments.get() or ()) else as_flag(name)
+def option(name: str, value: str | None = None) -> str:
+    """An option's name, for a message, and perhaps a value for it."""
+    is_an_argument = name in _arguments.get() and not _is_a_command.get()
+    if is_an_argument:
+        return f'`{name}="{value}"`' if value else f"`{name}`"
+    return f"{as_flag(name)} {value}" if value else as_flag(name)
 
 
 def as_flag(name: str) -> str:
@@ -43,7 +46,7 @@ def as_flag(name: str) -> str:
 
 def naming_flags() -> contextlib.AbstractContextManager[None]:
     """The context of a command, in which messages name flags even inside a public function."""
-    return _called_with(())
+    return _set(_is_a_command, True)
 
 
 def names_its_arguments(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -52,17 +55,16 @@ def names_its_arguments(function: Callable[Arguments, Result]) -> Callable[Argum
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        is_in_a_command = _arguments.get() == ()
-        with _called_with(() if is_in_a_command else names):
+        with _set(_arguments, names):
             return function(*args, **kwargs)
 
     return wrapper
 
 
 @contextlib.contextmanager
-def _called_with(arguments: Collection[str]) -> Iterator[None]:
-    token = _arguments.set(arguments)
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _arguments.reset(token)
+        variable.reset(token)

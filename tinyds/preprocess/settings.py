@@ -185,8 +185,8 @@ class PrepSettings(BaseModel):
 
 def resolve_settings(flags: dict[str, Any], recipe: str | os.PathLike[str] | None) -> PrepSettings:
     """Read the recipe, if any, and override its settings with each flag that is given."""
-    for name in flags.keys() - PrepSettings.model_fields.keys():
-        raise UserError(f"prep has no argument {name}.{did_you_mean(name, PrepSettings.model_fields)}")
+    if unknown := [name for name in flags if name not in PrepSettings.model_fields]:
+        raise UserError(f"prep has no argument {unknown[0]}.{did_you_mean(unknown[0], PrepSettings.model_fields)}")
     switches = [name for name, field in PrepSettings.model_fields.items() if field.annotation is bool]
     given = {name: value for name, value in flags.items() if value is not None and (value or name not in switches)}
     from_recipe = _read_recipe(os.fspath(recipe)) if recipe else {}
