@@ -2,6 +2,7 @@
 
 stored/a46079c was written by that commit. Its expected.json has each example's command, and the losses of the same run
 when that release finished it. `muon` was paused on two ranks, and `tracked` has lost the checkpoint of its step 5.
+stored/trainer-state-2 is a paused run in that format, on the same text.
 """
 
 import json
@@ -40,6 +41,13 @@ def test_a_paused_run_opens_and_resumes(name, examples):
     data = "chats" if name == "chat" else "text"
     assert tinyds.evaluate(name, data=data, trust_remote_code=True)["loss"] < 6
     assert "resuming" in resume(name).output
+
+
+def test_a_run_in_trainer_state_2_opens_and_resumes_with_the_defaults_that_it_recorded(examples):
+    shutil.copytree(STORED.parent / "trainer-state-2", "later")
+    expected = json.loads(Path("later/expected.json").read_text())
+    assert tinyds.train(expected["settings"], config="fast").steps_trained == 3
+    assert curve(Path("later/run")) == approx(expected["losses"], abs=1e-4)
 
 
 def test_a_sweep_keeps_its_result_and_finishes_its_paused_trial(examples):
