@@ -208,7 +208,9 @@ def test_every_engine_follows_one_process(engine, precision, tolerance, data, un
         GROUPED | {"model_type": "gemma3_text", "intermediate_size": 16, "head_dim": 8, "sliding_window": 5},
         GROUPED | {"model_type": "cohere", "intermediate_size": 16},  # whose loss is not fused
         GROUPED | {"module": f"{ROOT}/examples/gated_llama.py:GatedLlama", "intermediate_size": 16},
-        EXPERTS | {"model_type": "qwen3_moe", "moe_intermediate_size": 8, "router_aux_loss_coef": 0.5},
+        GROUPED
+        | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 8, "router_aux_loss_coef": 0.5},
     ],
     ids=["gpt2", "nanochat", "gemma3", "cohere", "own", "experts"],
 )

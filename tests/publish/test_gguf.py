@@ -95,7 +95,7 @@ def test_a_matrix_too_large_for_f16_stays_in_f32(bpe, tmp_path):
         {"model.model_type": "nanochat", "model.final_logit_softcapping": 1.0, "model.intermediate_size": 40},
         *slow(
             {"model.mlp_type": "plain", "model.activation": "gelu", "model.intermediate_size": 40},
-            {"model.model_type": "gpt2", "model.activation": "gelu"},
+            {"model.model_type": "gpt2", "model.activation": "gelu", "model.initializer_range": 0.3},  # above rounding
         ),
     ],
     ids=["soft cap", "gelu in llama", "gelu in gpt2"],

@@ -63,10 +63,12 @@ def test_a_kill_loses_only_the_steps_since_the_last_checkpoint(
 def test_soak_a_hundred_random_kills_end_on_the_undisturbed_curve(data, tmp_path):
     draw, run, long = random.Random(0), tmp_path / "run", {"max_steps": 1200, "eval_steps": 50, "save_total_limit": 2}
     long |= {"learning_rate": 1e-3, "per_device_train_batch_size": ...}
+    # No launcher ends a rank whose partner was killed before they met, so it must give up waiting by itself.
+    soon = faults.Constant("tinyds.runtime.distributed", "_LEAST_JOINING_MINUTES", 0)
     for _ in range(100):
         engine, ranks = draw.choice([("single", 1), ("ddp", 2), ("fsdp", 2), ("z1", 2), ("z2", 2), ("z3", 2)])
         before = saved_steps(run)[-1:]
-        job = start(data, run, engine, ranks, **long)
+        job = start(data, run, engine, ranks, faults=[soon], stall_minutes=0.5, **long)
         # Most kills land among the steps and saves; the rest land in start-up and resume.
         if draw.random() < 0.8:
             wait_until(lambda job=job: " loss " in job.output, "a step")
