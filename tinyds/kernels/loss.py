@@ -94,7 +94,7 @@ def _can_leave_out_unscored(scored_N: Tensor) -> bool:
 def _run_kernel(
     hidden_ND: Tensor, head: FusedHead, targets_N: Tensor, weights_N: Tensor, with_gradients: bool
 ) -> tuple[Tensor, Gradients]:
-    """Each token's loss, and the gradients of their sum by `weights_N`, which are at most 1 in size."""
+    """Each token's loss times its weight, which is at most 1 in size, and the gradients of their sum."""
     prepared_VD = head.prepared_VD
     with torch.autocast(hidden_ND.device.type, enabled=False):
         hidden_ND = hidden_ND.to(prepared_VD.dtype)
@@ -103,7 +103,7 @@ def _run_kernel(
         if hidden_ND.is_cpu and prepared_VD.dtype != torch.float16:  # whose range is too narrow for that kernel
             result = loss_cpu.losses_and_gradients(*inputs)
         losses_N, gradients = result or loss_cuda.losses_and_gradients(*inputs, len(head.weight_VD), head.compiled)
-    return losses_N * (targets_N >= 0), gradients
+    return losses_N * weights_N, gradients
 
 
 class _KnownGradients(torch.autograd.Function):
