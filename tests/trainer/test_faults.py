@@ -62,7 +62,8 @@ def test_a_kill_loses_only_the_steps_since_the_last_checkpoint(
 @pytest.mark.slow
 def test_soak_a_hundred_random_kills_end_on_the_undisturbed_curve(data, tmp_path):
     draw, run, long = random.Random(0), tmp_path / "run", {"max_steps": 1200, "eval_steps": 50, "save_total_limit": 2}
-    long |= {"learning_rate": 1e-3, "per_device_train_batch_size": ...}
+    # At a higher rate, rounding alone parts the curves of one rank and of two.
+    long |= {"learning_rate": 3e-4, "per_device_train_batch_size": ...}
     # No launcher ends a rank whose partner was killed before they met, so it must give up waiting by itself.
     soon = faults.Constant("tinyds.runtime.distributed", "_LEAST_JOINING_MINUTES", 0)
     for _ in range(100):
@@ -79,7 +80,7 @@ def test_soak_a_hundred_random_kills_end_on_the_undisturbed_curve(data, tmp_path
     assert saved_steps(run)[-1] > 100
     start(data, run, **long).succeed()
     start(data, tmp_path / "calm", **long).succeed()
-    assert curve(run) == approx(curve(tmp_path / "calm"), abs=1e-4)
+    assert curve(run) == approx(curve(tmp_path / "calm"), abs=1e-5)
     assert_each_step_once(run, 1200)
 
 
