@@ -90,6 +90,7 @@ def test_smaller_types_stay_close(case, kind, tolerance, llama_cpp, tokenizer_na
 )
 def test_a_trained_preset_runs_as_it_was_trained(preset, tokenizer, model, llama_cpp, packed, tmp_path):
     run = {"data.path": str(packed(tokenizer)), "data.seq_len": 64, "training.output_dir": str(tmp_path / "model")}
+    run["model.max_position_embeddings"] = 1024  # llama.cpp takes no prompt that is longer than the context
     short = {"training.max_steps": 60, "training.global_batch_size": 4, "training.precision": "fp32"}
     trained = AutoModelForCausalLM.from_pretrained(tinyds.train(run | short | model, config=preset).model)
     assert largest_difference(llama_cpp, exported(tmp_path), trained) < 1e-3
