@@ -81,7 +81,7 @@ def test_a_wrong_mask_and_a_resume_without_moments_fail_their_stages(tmp_path):
     mistakes = """
         if __name__ != "__main__":
             from tinyds.data.loader import Batcher
-            from tinyds.engine.base import Engine
+            from tinyds.engines.base import Engine
 
             make, restore = Batcher.__init__, Engine.restore
             Batcher.__init__ = lambda self, rows, width, _, *a, **k: make(self, rows, width, None, *a, **k)
