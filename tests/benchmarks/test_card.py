@@ -111,7 +111,10 @@ def test_a_stage_that_crashes_raises_or_hangs_costs_only_itself(tmp_path):
             yield time.sleep(1000)
 
         def reads_the_report(context):
-            yield {"seen": [stage["error"] for stage in json.load(open(sys.argv[2]))["stages"][1:4]]}
+            seen = ["not finished"]
+            while "not finished" in seen:  # the last stage's record is written while this one starts
+                seen = [stage["error"] for stage in json.load(open(sys.argv[2]))["stages"][1:4]]
+            yield {"seen": seen}
 
         def prepare(context):
             yield {}
