@@ -17,9 +17,8 @@ from tinyds.storage import stamps
 from tinyds.storage.mirror import Mirror, files_in, remove_empty_folders
 from tinyds.storage.store import DamagedInCache, OutputKind, Store
 
-_LAST_SEEN = (
-    ".tinyds-last-seen"  # the digests of the store's commit markers, and of those on their way there. Never uploaded
-)
+# The digests of the store's commit markers, and of those on their way there. It is never uploaded.
+_LAST_SEEN = ".tinyds-last-seen"
 
 
 class Uploader:
@@ -29,12 +28,10 @@ class Uploader:
         self._kind = kind
         self._store = store
         self._sending: set[str] = set()
-        self._newest: dict[
-            Path, tuple[str, bytes]
-        ] = {}  # by parent, the folder that was written last, and its commit marker
-        self._rewritten: set[str] = (
-            set()
-        )  # folders that may differ from the store's, though they have the same commit marker
+        # By parent, the folder that was written last, and its commit marker.
+        self._newest: dict[Path, tuple[str, bytes]] = {}
+        # Folders that may differ from the store's, though they have the same commit marker.
+        self._rewritten: set[str] = set()
         self.folders_uploaded = 0
         self.damaged: dict[str, bytes] = {}  # the commit markers of the folders that cannot be uploaded
 
@@ -121,8 +118,8 @@ class Uploader:
     def _has_been_stored(self, name: str) -> bool:
         """Whether the store has, or once had, all that a file holds."""
         folder = self._kind.folder_of(name)
-        if folder is not None and self._commit_marker_of(folder):  # which counts only as a whole
-            if self._commit_marker_of(folder) == self._store.commit_markers.get(folder):
+        if folder is not None and (marker := self._commit_marker_of(folder)):  # which counts only as a whole
+            if marker == self._store.commit_markers.get(folder):
                 return name in self._mirror.objects
             name = folder + self._kind.commit_file
         return bool(stamps.recorded_etag(self._path / name)) or self._mirror.begins_with_local_file(name)
@@ -133,9 +130,8 @@ class Uploader:
         for folder in {self._kind.folder_of(name) for name in local}:
             if folder is None or (marker := self._commit_marker_of(folder)) in (b"", self.damaged.get(folder)):
                 continue
-            is_new = marker != self._store.commit_markers.get(folder) and self._has_changed(
-                folder + self._kind.commit_file
-            )
+            differs = marker != self._store.commit_markers.get(folder)
+            is_new = differs and self._has_changed(folder + self._kind.commit_file)
             if is_new or folder in self._rewritten:
                 unsent.append(folder)
         return sorted(unsent, key=lambda folder: (folder.count("/"), folder), reverse=True)
