@@ -40,7 +40,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     corpus = Corpus(config.settings.data.path)
     tokenizer = tokenizer_of(corpus, expected=config.settings.model.tokenizer_name)
     saved = state_so_far(output_dir, branch_from)
-    has_own_state = state_so_far(output_dir, branch_from=None) is not None
+    has_own_state = (state_so_far(output_dir, branch_from=None) if branch_from else saved) is not None
     if saved:
         config = with_kept_defaults(config, saved.defaults, saved.settings)
     training, warnings = config.settings.training, list(config.warnings)
