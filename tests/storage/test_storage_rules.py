@@ -19,6 +19,7 @@ from support.store import whole_folders
 
 KEEP_STEPS = 3
 MACHINES = ("first", "second")
+SPOILT = b"spoilt"
 
 
 def delete_the_cache(cache, draw):
@@ -39,12 +40,20 @@ def cut_files(cache, draw):
         os.truncate(path, path.stat().st_size // 2)
 
 
+def spoil_files(cache, draw):
+    logs = [path for path in cache.glob("outputs/**/*") if path.is_file() and "step-" not in str(path)]
+    for path in some_of(logs, draw):
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(SPOILT)
+
+
 def change_permissions(cache, draw):
     for path in cache.rglob("*"):
         path.chmod(path.stat().st_mode | 0o060)
 
 
-HARMS = (delete_the_cache, delete_the_stamps, delete_a_checkpoint, cut_files, change_permissions)
+HARMS = (delete_the_cache, delete_the_stamps, delete_a_checkpoint, cut_files, spoil_files, change_permissions)
 TROUBLES = ("none", "kill", "404s", "503s", "outage", "harm", "refused")
 
 
@@ -73,6 +82,7 @@ class Model:
         self.kept = {}  # the commit marker of each kept checkpoint that the store has had whole
         self.finals = set()
         self.logged = set()  # the steps of the log that a stored checkpoint stands on
+        self.files = {}  # the logs, settings and results, as the store last had them
         self.newest = 0
         self.goal = 6
 
@@ -151,7 +161,17 @@ class Model:
             }
             self.finals |= {markers["final/"]} if "final/" in markers else set()
             self.newest = max(map(step_of, markers), default=0)
+            self.check_the_files({name: content for name, content in run.items() if "step-" not in name})
         self.store.history.clear()
+
+    def check_the_files(self, files):
+        """Damage to the cache may reach what is new in a log, and never what the store already had."""
+        for name in files.keys() & self.files.keys() - {".tinyds-lease"}:
+            if name.startswith("tensorboard/"):
+                assert files[name].startswith(self.files[name])
+            elif name != "metrics.jsonl":  # whose rows are checked above
+                assert SPOILT not in files[name] or SPOILT in self.files[name]
+        self.files = files
 
 
 @pytest.mark.parametrize(("seed", "actions"), [(0, 10), *slow(*((seed, 25) for seed in range(1, 41)))])

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 import shlex
 import shutil
 
@@ -130,6 +131,21 @@ def test_the_store_wins_over_a_stale_mirror_and_damage_follows_the_local_rules(s
     assert kept == (undisturbed / "final/model.safetensors").read_bytes()
     assert json.loads((run / "train_results.json").read_text())["step"] == 10
     runs.assert_each_step_once(run, 10)
+
+
+def test_logs_settings_and_results_that_are_damaged_in_the_cache_do_not_replace_the_stores(store, data):
+    url, machine = f"{store.url}/run", [store.machines("only")]
+    start(data, url, faults=machine, max_steps=4).succeed()
+    before = store.objects("run/")
+    run = next(store.cache("only").glob("outputs/**/metrics.jsonl")).parent
+    damaged = [run / "config.yaml", run / "metrics.jsonl", *run.glob("*_results.json"), *run.glob("tensorboard/*")]
+    for path in damaged:
+        path.write_bytes(re.sub(rb"(?<=\d\.)\d", b"0", path.read_bytes()) + b" " * path.name.endswith("json"))
+    assert "already finished" in start(data, url, faults=machine, max_steps=4).succeed().output
+    after = store.objects("run/")
+    for path in damaged:
+        name = str(path.relative_to(run))
+        assert after[name] == before[name] == path.read_bytes()
 
 
 @pytest.mark.parametrize("answers", [1, 99])

@@ -15,7 +15,7 @@ def read_metrics(path: Path, last_bytes: int | None = None) -> Iterator[dict[str
         with path.open("rb") as file:
             if last_bytes:
                 file.seek(max(0, path.stat().st_size - last_bytes))
-            yield from filter(None, map(_row, file))
+            yield from filter(None, map(parse_row, file))
 
 
 def last_metrics(path: Path, step: int) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def last_metrics(path: Path, step: int) -> dict[str, Any]:
     return row if row.get("step") == step else {}
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def parse_row(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except ValueError:
@@ -39,7 +39,7 @@ def _last_row_up_to(path: Path, step: int) -> tuple[dict[str, Any], int]:
             end = len(content)
             while end:
                 start = content.rfind(b"\n", 0, end - 1) + 1
-                row = _row(content[start:end])
+                row = parse_row(content[start:end])
                 if row and row["step"] <= step:
                     return row, start
                 end = start

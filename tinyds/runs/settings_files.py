@@ -27,10 +27,10 @@ class SettingsFiles:
 
     def write(self, config_text: str, ds_config_text: str) -> None:
         """Record the settings. A run with no ds_config has an empty `ds_config_text`."""
-        config_is_ours, ds_config_is_ours = self._which_are_ours()
-        if ds_config_is_ours:
+        config = self._config_content()
+        if is_ds_config_intact(_content(self._ds_config), config):
             self._ds_config.unlink(missing_ok=True)
-        if self._config.exists() and not config_is_ours:
+        if self._config.exists() and not is_config_intact(config):
             kept = unused_path(self._config.with_suffix(".edited.yaml"))
             shutil.copyfile(self._config, kept)
             console.say(f"{self._config} is written again. Your version of it is kept as {kept.name}.")
@@ -38,19 +38,23 @@ class SettingsFiles:
         if ds_config_text and not self._ds_config.exists():  # config.yaml has all that the run needs of it
             write_text(self._ds_config, ds_config_text)
 
-    def _which_are_ours(self) -> tuple[bool, bool]:
-        content = self._config_content()
-        line = _FIRST_LINE.match(content)
-        if not line:
-            return False, False
-        checksums = _checksum(content[line.end() :]), _checksum(_content(self._ds_config))
-        return line[1].decode() == checksums[0], line[2].decode() == checksums[1]
-
     def _config_content(self) -> bytes:
         def first_line(config: bytes, has_ds_config: bool) -> bytes:
             return _first_line(config, _content(self._ds_config) if has_ds_config else b"").encode()
 
         return migrations.upgrade_recorded_config(_content(self._config), first_line)
+
+
+def is_config_intact(config: bytes) -> bool:
+    """Whether this is a config.yaml as tinyds wrote it."""
+    line = _FIRST_LINE.match(config)
+    return line is not None and line[1].decode() == _checksum(config[line.end() :])
+
+
+def is_ds_config_intact(ds_config: bytes, config: bytes) -> bool:
+    """Whether this is the ds_config.json that tinyds wrote with that config.yaml."""
+    line = _FIRST_LINE.match(config)
+    return line is not None and line[2].decode() == _checksum(ds_config)
 
 
 def _first_line(config: bytes, ds_config: bytes) -> str:

@@ -1,17 +1,19 @@
 """Runs and models in object storage: which of their files are mirrored, and which a reader needs."""
 
-import hashlib
 import io
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from tinyds.core.errors import UserError
+from tinyds.core.files import to_json
 from tinyds.runs.checkpoint import CHECKSUMS, LAST_ENTRY, STATE, parse_checksums
 from tinyds.runs.directory import SAVED_MARKER
+from tinyds.runs.metrics import parse_row
 from tinyds.runs.retention import Retention
+from tinyds.runs.settings_files import is_config_intact, is_ds_config_intact
 from tinyds.storage.mirror import Mirror
 from tinyds.storage.store import OutputKind, Store
 from tinyds.storage.urls import StorageUrl
@@ -42,7 +44,6 @@ class RunOutput(OutputKind):
     def __init__(self) -> None:
         self.retention: Retention | None = None  # the job's latest
         self._has_marked_a_save = False
-        self._sound_metrics: tuple[int, bytes] | None = None  # the length and the digest of a start that lacks nothing
 
     def checksums(self, marker: bytes) -> Mapping[str, str]:
         return parse_checksums(marker, last=STATE if STATE.encode() in marker else LAST_ENTRY)
@@ -63,25 +64,22 @@ class RunOutput(OutputKind):
             store.delete(name)
         store.remove(folder, names)
 
-    def mended_log(self, store: Store, name: str, file: BinaryIO) -> bytes | None:
-        """Put back the stored rows of metrics.jsonl that the cache has lost, up to the newest stored checkpoint."""
-        if name != "metrics.jsonl":
-            return None
-        content = file.read()
-        length, digest = self._sound_metrics or (0, None)
-        if hashlib.sha256(content[:length]).digest() != digest:
-            newest, rows = max(_checkpoint_folders(store), default=-1), _rows_by_step(content)
-            lost = {
-                step: row
-                for step, row in _rows_by_step(store.read(name)).items()
-                if step <= newest and step not in rows
-            }
-            if lost:
-                self._sound_metrics = None
-                return b"".join(row for _, row in sorted((rows | lost).items()))
-        start = content[: content.rfind(b"\n", 0, -1) + 1]  # the last row may yet get its evaluation
-        self._sound_metrics = len(start), hashlib.sha256(start).digest()
-        return None
+    def merge(self, store: Store, name: str, stored: bytes, local: bytes) -> bytes:
+        """Take from the cache only what a job can have written: new rows and events, or a whole new version."""
+        if name == "metrics.jsonl":
+            return _merge_rows(stored, local, newest_step=max(_checkpoint_folders(store), default=-1))
+        if name.startswith("tensorboard/"):  # an event file is only ever appended to
+            return stored + local[len(stored) :]
+        return local if self._is_new_version(store, name, local) else stored
+
+    def _is_new_version(self, store: Store, name: str, content: bytes) -> bool:
+        if name == "config.yaml":
+            return is_config_intact(content)
+        if name == "ds_config.json":  # config.yaml has its checksum, and is uploaded before it
+            return "config.yaml" in store.names and is_ds_config_intact(content, store.read("config.yaml"))
+        if name in self.results:  # a finished run's results change only with its final model: see `make_way`
+            return _finished_step(store) is None
+        return name.startswith(("trackers/", "profile/")) and _is_json(content)
 
     def prune(self, store: Store) -> None:
         """Choose among the checkpoints that the store has, so that those which are only in the cache count for none."""
@@ -109,8 +107,26 @@ def _checkpoint_folders(store: Store) -> dict[int, str]:
     return {int(step[1]): folder for folder in store.commit_markers if (step := re.search(r"step-(\d+)", folder))}
 
 
-def _rows_by_step(log: bytes) -> dict[int, bytes]:
-    return {int(row[1]): row[0] for row in re.finditer(rb'\{"step": (\d+),[^{\n]*\}\n', log)}
+def _merge_rows(stored: bytes, local: bytes, newest_step: int) -> bytes:
+    """Keep the stored rows of metrics.jsonl up to the newest stored checkpoint. Later steps may have been run again."""
+    settled = {step: row for step, row in _rows_by_step(stored).items() if step <= newest_step}
+    rows = _rows_by_step(local)
+    if newest_step in rows and newest_step in settled:  # the last step's evaluation comes after its save
+        settled[newest_step] = rows[newest_step] | settled[newest_step]
+    return "".join(f"{to_json(row)}\n" for _, row in sorted((rows | settled).items())).encode()
+
+
+def _rows_by_step(log: bytes) -> dict[int, dict[str, Any]]:
+    lines = re.findall(rb'\{"step": [^{\n]*\}', log)  # a whole row may follow one that was cut short, on its line
+    return {row["step"]: row for row in filter(None, map(parse_row, lines))}
+
+
+def _is_json(content: bytes) -> bool:
+    try:
+        json.loads(content)
+    except ValueError:
+        return False
+    return True
 
 
 def _finished_step(store: Store) -> int | None:

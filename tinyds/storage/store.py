@@ -49,9 +49,9 @@ class OutputKind(ABC):
     def prune(self, store: "Store") -> None:  # noqa: B027 (most kinds prune nothing)
         """Remove what the job has decided that it no longer needs."""
 
-    def mended_log(self, store: "Store", name: str, file: BinaryIO) -> bytes | None:
-        """What to upload in place of a log that has lost a part which the store must keep."""
-        return None
+    def merge(self, store: "Store", name: str, stored: bytes, local: bytes) -> bytes:
+        """Choose the content of a stored log or result that differs in the cache, where it may have been damaged."""
+        return stored
 
     def folder_of(self, name: str) -> str | None:
         found = self.folders.match(name)

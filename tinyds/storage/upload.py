@@ -32,6 +32,7 @@ class Uploader:
         self._newest: dict[Path, tuple[str, bytes]] = {}
         # Folders that may differ from the store's, though they have the same commit marker.
         self._rewritten: set[str] = set()
+        self._last_uploads: dict[str, tuple[int, str]] = {}  # the length and digest of each log and result
         self.folders_uploaded = 0
         self.damaged: dict[str, bytes] = {}  # the commit markers of the folders that cannot be uploaded
 
@@ -178,19 +179,32 @@ class Uploader:
 
     def _upload_file(self, name: str) -> None:
         path = self._path / name
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            stored = self._mirror.objects.get(name) if name in self._store.names else None
-            if stored and self._mirror.begins_with_local_file(name):  # it was only touched, or cut short
-                if status.st_size == stored.size:
-                    stamps.record(path, stored.etag, status)
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                local = file.read(status.st_size)
+        except FileNotFoundError:
+            return
+        content = local
+        if name in self._store.names and not self._only_grew(name, local):
+            stored = self._store.read(name)
+            if stored == local and name in self._mirror.objects:  # it was only touched
+                stamps.record(path, self._mirror.objects[name].etag, status)
+            if stored.startswith(local):
                 return
-            if stored and (mended := self._kind.mended_log(self._store, name, file)):
-                self._mirror.note_uploaded(name, len(mended), self._store.put(name, BytesIO(mended), len(mended)))
+            content = self._kind.merge(self._store, name, stored, local)
+            if content == stored:
                 return
-            etag = self._store.put(name, file, status.st_size)
-            self._mirror.note_uploaded(name, status.st_size, etag)
+        etag = self._store.put(name, BytesIO(content), len(content))
+        self._mirror.note_uploaded(name, len(content), etag)
+        self._last_uploads[name] = len(content), _digest(content)
+        if content == local:
             stamps.record(path, etag, status)
+
+    def _only_grew(self, name: str, content: bytes) -> bool:
+        """Whether a file starts with what this job last uploaded, which saves reading the store's copy."""
+        length, digest = self._last_uploads.get(name, (0, None))
+        return _digest(content[:length]) == digest
 
     def _scan(self) -> set[str]:
         """The names of the local files, from a moment at which nothing was being renamed."""
@@ -216,5 +230,5 @@ class Uploader:
         return [name for name in names if name.startswith(folder)]
 
 
-def _digest(marker: bytes) -> str:
-    return hashlib.sha256(marker).hexdigest()
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
