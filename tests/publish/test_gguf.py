@@ -199,6 +199,19 @@ def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused_by_name(kind, cha
     assert named in refusal(cli, tmp_path)
 
 
+def test_a_space_that_llama_cpp_would_add_to_every_turn_of_a_chat_is_refused(spm, tmp_path, cli):
+    pipeline = json.loads(spm.backend_tokenizer.to_str())
+    pipeline["model"] = json.loads(json.dumps(pipeline["model"], separators=(",", ":")).replace(" ", "▁"))
+    marked = Tokenizer.from_str(json.dumps(pipeline | {"normalizer": None}))
+    marked.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=marked, eos_token=spm.eos_token)
+    save_model(tmp_path / "base", tokenizer)
+    save_chat_model(tmp_path / "model", tokenizer)
+    assert cli("export", tmp_path / "base", "--out", tmp_path / "base-out", "--gguf")[0] == 0
+    status, _, errors = cli("export", tmp_path / "model", "--out", tmp_path / "out", "--gguf")
+    assert status == 2 and "--allow inexact-gguf" in errors
+
+
 def test_a_normalizer_that_leaves_ordinary_text_alone_is_a_warning(bpe, tmp_path, capsys):
     bpe.backend_tokenizer.normalizer = normalizers.NFC()
     save_model(tmp_path / "model", bpe)

@@ -67,6 +67,12 @@ class GgufExport:
         for approximation in support.approximations:
             problem = f"the GGUF file of {source} would not be exact: {approximation.reason}"
             guard.refuse("inexact-gguf", problem, approximation.advice)
+        if support.changes_chats:
+            problem = (
+                f"llama.cpp would put a space after each special token of {source}'s chat template, so that no "
+                "conversation gets the ids that the model was trained on"
+            )
+            guard.refuse("inexact-gguf", problem, f"Export without {option('gguf')}, or train with spm:N or bpe:N")
         return cls(source, TensorType[tensor_type.upper()], tokenizer, stop_ids, support)
 
     def write(self, path: Path, guard: Guard) -> None:

@@ -35,6 +35,7 @@ class TokenizerScheme:
     merges: list[tuple[str, str]] = field(default_factory=list)
     pre_tokenizer: str | None = None  # llama.cpp's name for it. SentencePiece has none
     adds_space_prefix: bool = False
+    changes_chats: bool = False  # whether every turn of a conversation would get other ids
     obstacles: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)  # those that leave ordinary text alone
 
@@ -134,6 +135,7 @@ def _read_sentencepiece(scheme: TokenizerScheme, model: Step, normalizers: list[
         if step["type"] == "Metaspace" and step["replacement"] == SPACE_MARK and not step["split"]:
             if step["prepend_scheme"] != "never":
                 scheme.adds_space_prefix = True
+                scheme.changes_chats = step["prepend_scheme"] == "first"
                 scheme.note(
                     "llama.cpp puts a space even before text that starts with one or follows a special token, where "
                     "the tokenizer's Metaspace step may not"

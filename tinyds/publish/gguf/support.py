@@ -16,6 +16,7 @@ class GgufSupport:
     approximations: list[architecture.Approximation]
     tokenizer_differences: list[str]
     rounding: str | None = None  # that llama.cpp adds, whatever the file's type
+    changes_chats: bool = False  # whether the tokenizer's differences show in every conversation
 
     @classmethod
     def of(cls, config: ModelConfig, tokenizer: Tokenizer, is_own: bool = False) -> "GgufSupport":
@@ -25,7 +26,13 @@ class GgufSupport:
         obstacles = [*architecture.obstacles_in(config), *scheme.obstacles]
         if obstacles:
             return cls(obstacles, [], [])
-        return cls([], architecture.approximations_of(config), scheme.differences, architecture.rounding_in(config))
+        return cls(
+            obstacles=[],
+            approximations=architecture.approximations_of(config),
+            tokenizer_differences=scheme.differences,
+            rounding=architecture.rounding_in(config),
+            changes_chats=scheme.changes_chats and bool(tokenizer.chat_template),
+        )
 
     @property
     def conversion(self) -> str:
@@ -49,6 +56,6 @@ class GgufSupport:
             "inexact": "converts, but not exactly",
             "refused": "cannot be converted",
         }
-        if self.approximations:
+        if self.approximations or self.changes_chats:
             verdicts["inexact"] += ", and so only with --allow inexact-gguf"
         return [("GGUF", verdicts[self.conversion]), *(("", f"{reason}.") for reason in self.reasons)]
