@@ -54,6 +54,13 @@ def test_a_sweep_keeps_its_result_and_finishes_its_paused_trial(examples):
     assert "2 trials, of which 1 done" in resume("sweep").output
 
 
+def test_a_trial_that_the_release_had_not_started_gets_that_releases_defaults(examples):
+    shutil.rmtree("sweep/learning_rate=0.02")
+    assert "warning" not in resume("sweep").output
+    assert json.loads(Path("sweep/learning_rate=0.02/final/config.json").read_text())["max_position_embeddings"] == 1024
+    assert "Nothing to train" in resume("sweep").output
+
+
 def test_a_sweep_takes_no_new_trial_that_todays_defaults_would_make_another_model(examples, cli):
     command = EXAMPLES["sweep"]["command"].replace("0.01,0.02", "0.01,0.02,0.03")
     status, _, errors = cli(*shlex.split(command))

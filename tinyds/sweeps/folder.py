@@ -20,6 +20,7 @@ class TrialRecord(BaseModel):
     name: str  # of its folder
     point: Point
     settings: dict[str, Any]  # all of them as they were given, by `section.key`
+    earlier_defaults: dict[str, Any] = {}  # those of the release that began the sweep, where this one has others
 
 
 class SweepRecord(BaseModel):

@@ -1,10 +1,11 @@
 """From a grid to planned trials. Every mistake that `tinyds plan` would find is found here, before any trial starts."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinyds.config.layer import KEYS, layer_of
 from tinyds.config.resolve import LENGTH_KEYS, Config, load_config
@@ -102,6 +103,14 @@ class Trial:
         )
 
 
+class ChangedDefault(NamedTuple):
+    """A value that an earlier release gave a trial, and what today's would give it."""
+
+    key: str
+    before: Any
+    now: Any
+
+
 def shared_arguments(
     settings: Mapping[str, Any], config: Sequence[str | Path], ds_config: str | Path | None
 ) -> TrainArguments:
@@ -126,22 +135,38 @@ def plan_trials(
     for each in kept:
         _check_comparable(shared, each, record, folder)
 
-    trials: list[Trial] = []
+    entries: dict[str, TrialRecord] = {}
     for point in points:
-        try:
-            run = folder.path / _entered(record, point, _settings_at(shared, point)).name
-            if any(trial.run == run for trial in trials):
+        with _naming(point):
+            entry = _entered(record, point, _settings_at(shared, point))
+            if entry.name in entries:
                 raise UserError(f"{option('grid')} has it twice. Give each value once.")
-            arguments = shared.at(point | {_OUTPUT_DIR: str(run)})
-            trials.append(Trial.of(point, run, arguments, _checked_plan(arguments, run, machine)))
-        except UserError as error:
-            raise UserError(f"trial {label_of(point)}: {error}") from error
-    is_resumed = {trial.run.name for trial in trials} <= {each.name for each in earlier.trials}
-    # Unless every earlier trial is in the grid, where it was checked, and nothing is left to start.
-    if {trial.run.name for trial in trials} != {each.name for each in kept}:
+            entries[entry.name] = entry
+    is_resumed = entries.keys() <= {each.name for each in earlier.trials}
+    changed_defaults: list[ChangedDefault] = []
+    # Unless every earlier trial is in the grid, where it is checked, and nothing is left to start.
+    if entries.keys() != {each.name for each in kept}:
         for each in kept:
-            _check_resolved_alike(shared, each, record, folder, machine, is_resumed)
+            changed_defaults += _check_resolved_alike(shared, each, record, folder, machine, is_resumed)
+
+    trials: list[Trial] = []
+    for point, entry in zip(points, entries.values(), strict=True):
+        with _naming(point):
+            run = folder.path / entry.name
+            point_in_run = point | {_OUTPUT_DIR: str(run)}
+            if changed_defaults and entry not in kept:
+                entry.earlier_defaults = _earlier_defaults(changed_defaults, shared.at(point_in_run), machine)
+            arguments = shared.at(entry.earlier_defaults | point_in_run)
+            trials.append(Trial.of(point, run, arguments, _checked_plan(arguments, run, machine)))
     return trials, record
+
+
+@contextlib.contextmanager
+def _naming(point: Point) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"trial {label_of(point)}: {error}") from error
 
 
 def _has_trained(run: Path) -> bool:
@@ -190,8 +215,11 @@ def _check_resolved_alike(
     folder: SweepFolder,
     machine: Machine,
     is_resumed: bool,
-) -> None:
-    """Refuse a trial whose point would now give another run, as when the ranks or the data's content have changed."""
+) -> list[ChangedDefault]:
+    """Refuse a trial whose point would now give another run, as when the ranks or the data's content have changed.
+
+    A new release's defaults must not stop a sweep that is only being resumed, so those differences are returned.
+    """
     run = folder.path / trial.name
     saved = RunFolder(run).checkpoints.newest_state()
     afresh = shared.at(_whole_point(trial, record) | {_OUTPUT_DIR: str(unused_path(run))}).loaded()
@@ -202,13 +230,37 @@ def _check_resolved_alike(
         differences.append("the data has other content")
     if saved and resume.computes_something_else(plan.model, saved):
         differences.append(f"the code of {plan.model.name} has changed")
-    # A new release's defaults may change these, which must not stop a sweep that is only being resumed.
-    by_defaults = changes({key: before[key] for key in _LEARNING_KEYS if key in before}, plan.as_settings())
-    by_defaults += [f"model.{change}" for change in saved.model_changes(plan.model.identity())] if saved else []
-    if differences or by_defaults:
-        problem = f"{run} cannot be ranked with this command's trials: {'; '.join(differences + by_defaults)}"
-        guard = Guard(plan.training.allow, console.warn, has_begun=is_resumed and not differences)
-        guard.refuse("incomparable-trials", problem, f"Put that back, or choose another {option('out')}")
+    learnt_with = _learning_values(before, saved.model if saved else {})
+    today = _learning_values(plan.as_settings(), plan.model.identity())
+    if not is_resumed:
+        differences += changes(learnt_with, today)
+    if differences:
+        _refuse_to_rank(f"{run} cannot be ranked with this command's trials: {'; '.join(differences)}", plan)
+        return []
+    return [
+        ChangedDefault(key, value, today[key]) for key, value in learnt_with.items() if today.get(key, value) != value
+    ]
+
+
+def _earlier_defaults(changed: list[ChangedDefault], arguments: TrainArguments, machine: Machine) -> dict[str, Any]:
+    """The values with which a trial that starts now matches those that an earlier release began."""
+    plan = make_plan(arguments.loaded(), machine)
+    today = _learning_values(plan.as_settings(), plan.model.identity())
+    values = {each.key: each.before for each in changed if today.get(each.key) == each.now}
+    if unknown := sorted({each.key for each in changed} - values.keys()):
+        _refuse_to_rank(f"the default of {unknown[0]} has changed since the sweep's other trials began", plan)
+    return values
+
+
+def _learning_values(settings: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
+    """The optimizer's settings and the model's fields, as JSON values."""
+    values = {key: settings[key] for key in _LEARNING_KEYS if key in settings}
+    return json.loads(json.dumps(values | {f"model.{field}": value for field, value in model.items()}))
+
+
+def _refuse_to_rank(problem: str, plan: Plan) -> None:
+    way_out = f"Put that back, or choose another {option('out')}"
+    Guard(plan.training.allow, console.warn).refuse("incomparable-trials", problem, way_out)
 
 
 def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Plan:
@@ -219,10 +271,7 @@ def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Pla
     if obstacle := too_little_data(plan) or (start and resume.refusal(plan, start)):
         raise UserError(obstacle)
     if start and has_result(run) and resume.computes_something_else(plan.model, start):
-        problem = f"{run} has its result, and the code of {plan.model.name} has changed since"
-        Guard(plan.training.allow, console.warn).refuse(
-            "incomparable-trials", problem, f"Put that back, or choose another {option('out')}"
-        )
+        _refuse_to_rank(f"{run} has its result, and the code of {plan.model.name} has changed since", plan)
     return plan
 
 
