@@ -283,6 +283,9 @@ def test_a_function_may_return_a_changed_stock_model(data, tmp_path, cli):
     result = tinyds.train(
         settings(data, tmp_path / "run", model={"model.module": f"{OWN}:llama_with_tanh"}, max_steps=2)
     )
+    with pytest.raises(ValueError, match="changed_llama"):
+        AutoModelForCausalLM.from_pretrained(result.model)
+    assert tinyds.evaluate(result.run, trust_remote_code=True)["loss"] == approx(result.results["eval"]["loss"])
     status, _, errors = cli("export", result.run, "--out", tmp_path / "out")
     assert status == 2 and "would open this export as a stock llama" in errors
     tinyds.export(result.run, tmp_path / "out", allow="stock-class")

@@ -1,15 +1,20 @@
 """Reads a model's config as plain data, from a file, a folder or the Hub. No code that comes with it is run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tinyds.config.reading import read_mapping
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.options import option
+
+# A run puts this before the model_type of a stock class that the user's code has changed. Otherwise from_pretrained
+# would open its checkpoints as the stock class, without those changes.
+CHANGED_TYPE_PREFIX = "changed_"
 
 _ARCHAI = {
     "arch_type": "model_type",
@@ -28,6 +33,8 @@ def config_file_of(name: str) -> dict[str, Any]:
     is_hub_name = not path.exists() and path.suffix != ".json" and len(path.parts) <= 2 and not path.is_absolute()
     if not is_hub_name:
         fields = PreTrainedConfig._decode_special_floats(read_mapping(path))  # transformers' way to store infinity
+        if isinstance(fields.get("model_type"), str):
+            fields["model_type"] = fields["model_type"].removeprefix(CHANGED_TYPE_PREFIX)
         return {_ARCHAI.get(key, key): value for key, value in fields.items()} if "arch_type" in fields else fields
     try:
         fields, _ = PreTrainedConfig.get_config_dict(name)
@@ -42,6 +49,11 @@ def own_class_of(name: str) -> str | None:
     """The model class whose code a folder or a repository brings, as `module.Class`."""
     auto_map = config_file_of(name).get("auto_map")
     return auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
+
+
+def opens_as_stock(fields: Mapping[str, Any]) -> bool:
+    """Whether transformers knows no class for a config.json but one of its own."""
+    return fields.get("model_type") in CONFIG_MAPPING and "auto_map" not in fields
 
 
 def needs_trust(source: str, what: str) -> str:

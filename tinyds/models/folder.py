@@ -1,8 +1,10 @@
 """The files of a `transformers` folder, other than its weights."""
 
 import json
+from typing import Any
 
 from tinyds.models.config import ModelConfig
+from tinyds.models.files import CHANGED_TYPE_PREFIX, opens_as_stock
 from tinyds.models.spec import ModelSpec
 
 
@@ -24,10 +26,17 @@ def config_json(config: ModelConfig, architecture: str, dtype: str = "float32") 
     return _json(fields)
 
 
+def config_fields(model: ModelSpec, seq_len: int) -> dict[str, Any]:
+    """The fields of config.json, with what it takes to build the model again."""
+    fields = json.loads(config_json(model.config, model.class_name))
+    return fields | model.builder.recorded_fields(model.source_files, seq_len)
+
+
 def metadata_files(model: ModelSpec, seq_len: int, tokenizer_files: dict[str, bytes]) -> dict[str, bytes]:
     """The content of each of those files, by name. `tokenizer_files` includes the generation config."""
-    fields = json.loads(config_json(model.config, model.class_name))
-    fields |= model.builder.recorded_fields(model.source_files, seq_len)
+    fields = config_fields(model, seq_len)
+    if not model.is_stock and opens_as_stock(fields):
+        fields["model_type"] = CHANGED_TYPE_PREFIX + fields["model_type"]
     return {**tokenizer_files, **model.source_files, "config.json": _json(fields)}
 
 

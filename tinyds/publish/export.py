@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import CONFIG_MAPPING, GenerationConfig
+from transformers import GenerationConfig
 
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import write_files
 from tinyds.core.locks import LockHeld, locked
 from tinyds.core.options import option
-from tinyds.models.files import config_file_of, own_class_of
+from tinyds.models.files import config_file_of, opens_as_stock, own_class_of
 from tinyds.models.folder import config_json
 from tinyds.models.own.saved import record_in, source_files_in
 from tinyds.models.pretrained import StoredWeights, load_pretrained
@@ -76,7 +76,7 @@ def export(
 
 def refuse_a_stock_type(fields: Mapping[str, Any], guard: Guard) -> None:
     """Refuse the config.json of a user's own model, if transformers would take it for a stock one."""
-    if fields.get("model_type") in CONFIG_MAPPING and "auto_map" not in fields:
+    if opens_as_stock(fields):
         guard.refuse(
             "stock-class",
             f"from_pretrained would open this export as a stock {fields['model_type']}, without any change that your "

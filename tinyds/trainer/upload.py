@@ -1,6 +1,5 @@
 """Pushes a run's model to the Hub when it ends, having checked before training that it can be."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from tinyds.config.schema import TrainingSettings
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
-from tinyds.models.folder import metadata_files
+from tinyds.models.folder import config_fields
 from tinyds.planning.plan import Plan
 from tinyds.publish import hub
 from tinyds.publish.export import export, refuse_a_stock_type, refuse_to_publish, scratch_folder
@@ -38,7 +37,7 @@ class RunUpload:
             return cls(settings, name, repository=None)
         if not plan.model.is_stock:
             guard = Guard(plan.training.allow, lambda text: None)  # the upload itself says what is allowed
-            refuse_a_stock_type(json.loads(metadata_files(plan.model, plan.data.seq_len, {})["config.json"]), guard)
+            refuse_a_stock_type(config_fields(plan.model, plan.data.seq_len), guard)
             refuse_to_publish(plan.model.source_files, guard)
         try:
             repository = hub.writable_repository(name, settings.hub_private_repo)
