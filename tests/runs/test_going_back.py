@@ -20,10 +20,10 @@ from tinyds.runs.divergence import LossWatch
 QUICK = {"per_device_train_batch_size": 12, "lr_scheduler_type": "constant", "sample_prompts": []}
 
 
-def watched(losses):
+def watched(losses, uniform_loss=math.inf):
     watch = LossWatch()
     for step, loss in enumerate(losses, 1):
-        watch.observe(step, loss)
+        watch.observe(step, loss, uniform_loss)
     return watch
 
 
@@ -50,6 +50,12 @@ def test_a_loss_that_comes_back_has_recovered():
     assert not watched([3.0] * 20 + [math.nan, 9, 9, 5, 3, 3, 3]).has_diverged
 
 
+def test_a_loss_that_falls_back_only_to_that_of_guessing_has_not_recovered():
+    collapsed = [8.3, 8.3, 30, 30, 30] + [8.3] * 20
+    assert watched(collapsed, uniform_loss=8.3).has_diverged
+    assert not watched([*collapsed, 8.1, 7.9], uniform_loss=8.3).has_diverged
+
+
 @pytest.mark.parametrize(("save_steps", "limit"), [(5, 2), *slow((1, 1))])
 def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data, tmp_path, cli):
     run = tmp_path / "my run"
@@ -61,7 +67,7 @@ def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data,
     assert errors.count("warning: the run diverged at step 17") == 2  # when it happens, and at the end
     assert "DIVERGED at step 17" in cli("inspect", run)[1] and "diverged" in cli("eval", run)[2]
     assert tinyds.train(settings(data, run, learning_rate=30, **common)).diverged
-    for ruined in (run, checkpoint(run, 30)):
+    for ruined in (run, checkpoint(run, 30), shutil.copytree(run / "final", tmp_path / "copy")):
         assert "--allow diverged" in cli("export", ruined, "--out", tmp_path / "out")[2]
     tinyds.export(checkpoint(run, 15), tmp_path / "sound")
     assert "diverged at step 17" in (tinyds.export(run, tmp_path / "out", allow="diverged") / "README.md").read_text()

@@ -22,6 +22,7 @@ from tinyds.runs.state import FORMAT_VERSION, TrainerState
 from tinyds.storage.mirror import fetch_again, fetch_rest
 from tinyds.storage.urls import url_of
 
+DIVERGENCE = "divergence.json"  # in a final model that is from after one, so that a copy of it says so too
 CHECKSUMS = "checksums.sha256"
 _LINE = re.compile(r"([0-9a-f]{64})  ((?:\w+/)*[^/\\\x00-\x1f]+)\n")
 
@@ -235,7 +236,7 @@ class FinalModel:
     def _copy_added_files_to(self, folder: Path) -> None:
         """Carry over the files that somebody added, such as notes."""
         for path in self.path.iterdir():
-            is_ours = (folder / path.name).exists() or fnmatch.fnmatch(path.name, _WEIGHTS)
+            is_ours = (folder / path.name).exists() or path.name == DIVERGENCE or fnmatch.fnmatch(path.name, _WEIGHTS)
             if path.is_file() and not is_ours:
                 shutil.copy2(path, folder)
 

@@ -54,8 +54,12 @@ class LossWatch(BaseModel):
     def has_diverged(self) -> bool:
         return self.divergence is not None and not self.divergence.recovered
 
-    def observe(self, step: int, loss: float) -> None:
-        """Take a step's loss, which is NaN if the step had to be skipped."""
+    def observe(self, step: int, loss: float, uniform_loss: float = math.inf) -> None:
+        """Take a step's loss, which is NaN if the step had to be skipped.
+
+        `uniform_loss` is that of a model that gives every token the same chance. A run that diverges in its first
+        steps may fall back to that and learn no more, which is no recovery.
+        """
         margin = self._margin()
         rise = loss - self.lowest_average
         is_good = rise < margin / 4 and math.isfinite(loss)
@@ -64,7 +68,8 @@ class LossWatch(BaseModel):
         self.bad_in_a_row = self.bad_in_a_row + 1 if is_bad else 0
 
         if self.divergence and self.has_diverged:
-            self.divergence.recovered = self.good_in_a_row >= _PATIENCE
+            has_learnt = loss < uniform_loss - _LEAST_RISE / 4
+            self.divergence.recovered = self.good_in_a_row >= _PATIENCE and has_learnt
         elif self.bad_in_a_row >= _PATIENCE:
             first = step - self.bad_in_a_row + 1
             self.divergence = Divergence(

@@ -7,7 +7,7 @@ from tinyds import migrations
 from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.options import option
-from tinyds.runs.checkpoint import CHECKSUMS, STATE, Checkpoint, FinalModel
+from tinyds.runs.checkpoint import CHECKSUMS, DIVERGENCE, STATE, Checkpoint, FinalModel
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.retention import ranked_by_validation
 from tinyds.runs.run_folder import RunFolder
@@ -107,6 +107,8 @@ def run_of(located: str) -> RunFolder | None:
 def divergence_behind(located: str) -> Divergence | None:
     """The divergence that a final model or a checkpoint is from after, unless its run had recovered by then."""
     path, run = Path(located), run_of(located)
+    if (path / DIVERGENCE).is_file():
+        return Divergence.model_validate_json((path / DIVERGENCE).read_bytes())
     if (path / STATE).is_file() and (path / CHECKSUMS).is_file():
         progress = Checkpoint(path).state().progress
         step, own = progress.step, progress.loss_watch.divergence

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from tinyds.core.files import write_json
+from tinyds.core.files import to_json, write_json
 from tinyds.evaluation.loss import batch_loss
+from tinyds.runs.checkpoint import DIVERGENCE
 from tinyds.runs.metrics import last_metrics
 from tinyds.runs.retention import Retention
 from tinyds.runs.run_folder import RunFolder
@@ -34,7 +35,10 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
     def write() -> None:
         retention = Retention(progress, plan.training.save_total_limit, finished=True)
         folder.checkpoints.prune(retention)
-        folder.replace_final(progress.step, loop.checkpoints.metadata_files)
+        metadata = dict(loop.checkpoints.metadata_files)
+        if progress.loss_watch.has_diverged:
+            metadata[DIVERGENCE] = to_json(results["train"]["divergence"]).encode()
+        folder.replace_final(progress.step, metadata)
         storage.keep(folder.final, retention)
         for kind, values in results.items():
             if values:
