@@ -14,7 +14,7 @@ from tinyds.core.files import sha256_of
 from tinyds.data.manifest import MANIFEST, TOKENIZER, Shard, Split, fingerprint_of, read_manifest
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
 from tinyds.preprocess.folder import SHARDS_HASHED_WHOLE
-from tinyds.preprocess.shards import SHARD_TOKENS
+from tinyds.preprocess.writer import SHARD_TOKENS
 
 SEQ_LEN = 32
 

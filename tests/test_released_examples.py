@@ -17,7 +17,8 @@ from support.runs import curve
 from support.trackers import wandb_records, wandb_values
 
 import tinyds
-from tinyds.preprocess import shards, writing
+from tinyds.preprocess import writer
+from tinyds.preprocess.encoders.text import TextEncoder
 
 STORED = Path(__file__).parent / "stored/a46079c"
 EXAMPLES = json.loads((STORED / "expected.json").read_text())
@@ -76,8 +77,8 @@ def test_a_tracker_gets_only_the_steps_that_it_lacks(examples):
 
 
 def test_a_half_done_prep_goes_on_to_the_same_tokens(examples, cli, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 1024)
-    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 1024)
+    monkeypatch.setattr(TextEncoder, "batch_characters", 500)
     command = "prep stories.jsonl --out half-packed --tokenizer text/tokenizer --block-size 64 --validation 0.2"
     status, output, errors = cli(*command.split())
     assert status == 0 and "resuming after" in output + errors

@@ -76,7 +76,7 @@ def prep(
     """
     from tinyds.preprocess.display import packing_progress, show_summary
     from tinyds.preprocess.job import pack
-    from tinyds.preprocess.objects import ObjectSources
+    from tinyds.preprocess.readers.objects import ObjectSources
     from tinyds.preprocess.stored import mirrored
 
     if "sources" in settings:

@@ -174,5 +174,12 @@ def upgrade_manifest(manifest: Fields, job_record: Path) -> Fields:
 
 
 def upgrade_staging_state(state: Fields) -> Fields:
-    """Bring the state of an interrupted prep up to date. One that names no rules followed the first."""
-    return {"rules": 1, "cursor": state.get("bookmark")} | state
+    """Bring the state of an interrupted prep up to date.
+
+    Format 1 had no version. Its prep left held-out documents in training, ignored Megatron's .idx, counted outsized
+    documents towards a share, and could take a chat's private-use characters for special tokens. Only a pass over all
+    the input shows whether that matters, so its bookmark is dropped.
+    """
+    if "format_version" in state:
+        return state
+    return state | {"is_unconfirmed": True}

@@ -22,7 +22,7 @@ from tinyds.data import packed, shard_file
 from tinyds.data.loader import Batcher, Loader
 from tinyds.data.packed import Corpus
 from tinyds.preprocess import folder as prep_folder
-from tinyds.preprocess import shards
+from tinyds.preprocess import writer
 from tinyds.runtime.distributed import World
 
 CPU = torch.device("cpu")
@@ -32,7 +32,7 @@ STORED = Path(__file__).parents[1] / "stored/format-1"
 @pytest.fixture
 def sharded(data, tmp_path, monkeypatch):
     """A corpus that stands for a large one: many shards, page checksums on all but two, and none hashed on opening."""
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 512)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 512)
     monkeypatch.setattr(shard_file, "PAGE_BYTES", 128)
     monkeypatch.setattr(prep_folder, "SHARDS_HASHED_WHOLE", 2)
     monkeypatch.setattr(packed, "CHECKED_TOKENS", 0)

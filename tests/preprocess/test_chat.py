@@ -18,9 +18,8 @@ from tokenizers import AddedToken
 
 import tinyds
 from tinyds import UserError
-from tinyds.preprocess import shards
-from tinyds.preprocess.chat import writing
-from tinyds.preprocess.chat.blocks import in_blocks
+from tinyds.preprocess import writer
+from tinyds.preprocess.encoders.chat import ConversationEncoder, in_blocks
 from tinyds.tokenization.chat.encoding import ChatEncoder
 
 # In each, [[ and ]] stand around what is to be scored.
@@ -373,8 +372,8 @@ def test_blocks_hold_every_conversation_whole_with_little_padding(block_size, sh
 
 
 def test_an_interrupted_prep_resumes_to_the_same_folder(pack_chats, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 1024)
-    monkeypatch.setattr(writing, "BATCH_CONVERSATIONS", 10)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 1024)
+    monkeypatch.setattr(ConversationEncoder, "batch_items", 10)
     chats, flags = [turns("a", ""), *conversations(80, 0)], {"block_size": 256, "validation": 0.2}
     whole = pack_chats(chats, **flags)
     calls = iter(range(6))
@@ -385,7 +384,7 @@ def test_an_interrupted_prep_resumes_to_the_same_folder(pack_chats, monkeypatch,
         return in_blocks(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writing, "in_blocks", interrupted)
+        patch.setattr("tinyds.preprocess.encoders.chat.in_blocks", interrupted)
         pack_chats(chats, out=tmp_path / "again", **flags)
     again = pack_chats(chats, out=tmp_path / "again", **flags)
     assert "resuming after" in capsys.readouterr().out

@@ -11,8 +11,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from tinyds.core.errors import UserError
-from tinyds.preprocess import encoder
-from tinyds.preprocess.checks import repeats
+from tinyds.preprocess.encoders import fast
+from tinyds.preprocess.stages import check_repeats
 
 EOS = 256
 PROSE = "The heron painted the fence, and the otter mended the basket by the old mill. " * 3
@@ -166,7 +166,7 @@ def test_what_was_allowed_is_shown_again_and_is_no_change_of_the_job(cli, write,
 
 @pytest.mark.parametrize("remembered", [100_000, 40])
 def test_an_input_that_repeats_another_is_refused(remembered, pack, refused, write, random_documents, monkeypatch):
-    monkeypatch.setattr(repeats, "REMEMBERED_DOCUMENTS", remembered)
+    monkeypatch.setattr(check_repeats, "REMEMBERED_DOCUMENTS", remembered)
     original = write("a.jsonl", random_documents(0, 200))
     write("b.jsonl", random_documents(1, 200))
     pack(original.parent)
@@ -248,7 +248,7 @@ def test_a_marker_between_documents_gets_a_note_whose_flag_works(marker, typed, 
 
 @pytest.mark.parametrize("fast_from", [0, 10**9])
 def test_special_tokens_text_becomes_their_ids_on_request(fast_from, pack, write, capsys, monkeypatch):
-    monkeypatch.setattr(encoder, "FAST_FROM_CHARACTERS", fast_from)
+    monkeypatch.setattr(fast, "FAST_FROM_CHARACTERS", fast_from)
     tokenizer = write("chat.model", "minbpe v1\n\n2\n<|endoftext|> 256\n<|im_start|> 257\n")
     texts = ["<|im_start|>a", "b<|endoftext|>c<|endoftext|>"]
     source = write("a.jsonl", texts)

@@ -14,7 +14,10 @@ import pytest
 from filelock import FileLock
 
 from tinyds.core.errors import TinydsError, UserError
-from tinyds.preprocess import encoder, identity, shards, writing
+from tinyds.preprocess import job as prep_job
+from tinyds.preprocess import writer
+from tinyds.preprocess.encoders import fast
+from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.settings import PrepSettings
 
 
@@ -26,23 +29,23 @@ def documents(random_documents):
 @pytest.fixture
 def source(write, documents, monkeypatch):
     """A corpus of many small batches and shards."""
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 3000)
-    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 3000)
+    monkeypatch.setattr(TextEncoder, "batch_characters", 1000)
     return write("a.jsonl", documents)
 
 
 @contextmanager
 def failing_after_shard(shard_name, error):
     """Raise `error` at the first write of ids after the named shard is finished."""
-    write = shards.ShardWriter.write
+    write = writer.ShardWriter.write
 
-    def failing_write(writer, ids):
-        if any(shard.file == shard_name for shard in writer.state.shards):
-            write(writer, ids)  # ids that the saved state does not count, which a resume has to drop
+    def failing_write(shards, ids):
+        if any(shard.file == shard_name for shard in shards.state.shards):
+            write(shards, ids)  # ids that the saved state does not count, which a resume has to drop
             raise error
-        return write(writer, ids)
+        return write(shards, ids)
 
-    with mock.patch.object(shards.ShardWriter, "write", failing_write):
+    with mock.patch.object(writer.ShardWriter, "write", failing_write):
         yield
 
 
@@ -61,7 +64,7 @@ def interrupted_while_moving_to(target):
 
 
 def counting_batches():
-    return mock.patch.object(encoder.Encoder, "encode", autospec=True, side_effect=encoder.Encoder.encode)
+    return mock.patch.object(fast.BatchTokenizer, "encode", autospec=True, side_effect=fast.BatchTokenizer.encode)
 
 
 def test_shards_hold_whole_blocks_and_the_tail(pack, source, documents):
@@ -121,7 +124,7 @@ def test_a_replacement_stopped_at_any_rename_is_finished_by_the_next_run(target,
 
 @pytest.mark.parametrize("hashed_up_to", [0, 10**9])
 def test_a_rerun_does_nothing_until_the_input_changes(hashed_up_to, pack, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "HASHED_UP_TO_BYTES", hashed_up_to)
+    monkeypatch.setattr(prep_job, "HASHED_UP_TO_BYTES", hashed_up_to)
     source, out = write("a.txt", "one"), tmp_path / "out"
     os.utime(source, (1, 1))
     written = (pack(source, out=out).path / "train-00000.npy").stat()
@@ -137,7 +140,7 @@ def test_a_new_setting_outdates_stored_folders_only_when_it_is_used():
         shuffle: bool = False
 
     def digest(**flags):
-        return identity.describe_job(LaterSettings(block_size=16, **flags), {}, None)["settings"]
+        return prep_job.describe_job(LaterSettings(block_size=16, **flags), {}, None)["settings"]
 
     as_first_stored = {"block_size": 16, "skip_bad_records": False}
     as_first_stored |= dict.fromkeys(["validation", "test", "text_column", "separator", "encoding", "limit"])

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 import random
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import pytest
 import zstandard
 
 from tinyds.core.errors import UserError
-from tinyds.preprocess.readers import json_wrapper, streams, text
+from tinyds.preprocess.readers import json_file, streams, text
 
 
 def delimited(documents, delimiter=",", above=()):
@@ -67,7 +68,7 @@ COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzm
 def test_documents_come_back_from_every_form(name, seed, pack, write, random_documents, monkeypatch):
     rng = random.Random(f"{name} {seed}")
     monkeypatch.setattr(streams, "CHUNK_BYTES", rng.randint(2000, 3000))
-    monkeypatch.setattr(json_wrapper, "LONG_LIST_CHARACTERS", rng.choice([1000, 10**6]))
+    monkeypatch.setattr(json_file, "CHUNK_BYTES", rng.randint(400, 3000))
     documents = random_documents(seed, rng.randint(1, 150))
     content = FORMS[name](documents)
     if isinstance(content, str):
@@ -119,6 +120,12 @@ def test_separators(content, separator, expected, pack, write):
         ("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\tBye\n', ['"Hi," she said', "Bye"]),
         ("a.jsonl", '{"text": null}\n{"text": ""}\n{"TEXT": "one"}\n', ["one"]),
         ("a.json", '[{"text": "one", "score": NaN}]', ["one"]),
+        ("a.json", json.dumps([{"text": '": NaN 😀 \\ud800', "n": -math.inf}]), ['": NaN 😀 \\ud800']),
+        ("a.json", '[": NaN", {"text": ": NaN"}]', [": NaN", ": NaN"]),
+        ("a.json", '{\n"text": "one"\n}\n{\n"text": "two"\n}', ["one", "two"]),
+        ("a.csv", 'Export, March\n\n"a, b";text;n\n1;one, two;3\n', ["one, two"]),
+        ("a.csv", 'text\none, two\n"def f(\na, text, b"\n', ["one, two", "def f(\na, text, b"]),
+        ("a.csv", '"row\nnumber",text\n1,one\n', ["one"]),
         ("a.json", '{"tags": ["x"], "prose": "one and two"}', ["one and two"]),
         ("a.json", '{"authors": [{"name": "x"}], "prose": "one, and two, and three"}', ["one, and two, and three"]),
         ("a.json", '{"refs": [{"title": "a long one"}], "text": "one"}', ["one"]),
@@ -129,14 +136,16 @@ def test_the_text_column_is_found(name, content, expected, pack, write):
     assert pack(write(name, content)).texts() == expected
 
 
-@pytest.mark.parametrize(("saved_as", "named"), [("cp1252", "cp1252"), ("utf-16-be", "UTF16"), ("utf-16", "cp1252")])
+@pytest.mark.parametrize(("saved_as", "named"), [("cp1252", "cp1252"), ("utf-16-be", "UTF-16BE"), ("utf-16", "cp1252")])
 def test_a_named_encoding_is_used_where_there_is_no_mark(saved_as, named, pack, write):
     assert pack(write("a.txt", "café".encode(saved_as)), encoding=named).texts() == ["café"]
 
 
-def test_utf_16_with_no_mark_is_read_with_a_note(pack, write, capsys):
-    assert pack(write("a.txt", "café".encode("utf-16-le"))).texts() == ["café"]
-    assert "as utf-16-le" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("name", "compress"), [("a.txt.gz", bytes), ("a.txt", gzip.compress), ("a.txt.gz", bz2.compress)]
+)
+def test_a_misnamed_download_is_read(name, compress, pack, write):
+    assert pack(write(name, compress(b"one"))).texts() == ["one"]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +159,7 @@ def test_utf_16_with_no_mark_is_read_with_a_note(pack, write, capsys):
         ("a.jsonl", '{"title": "a", "abstract": "b"}\n', r"found: title, abstract.* --text-column"),
         ("a.jsonl", '{"text": "a", "x": ' + "[" * 101 + "]" * 101 + "}", "nested over 100"),
         ("a.json", "[" * 100_000, "nested over 100"),
-        ("a.json", '[\n{"text": "one"},\n{"text": "two"}\n', r"a.json, line 4: broken JSON"),
+        ("a.json", '[\n{"text": "one"},\n{"text": "two"}\n', r"a.json, after 2 items: .*premature EOF"),
         ("a.csv", "id,text\n1,one\n2,two\n3,three, four\n", "line 4: the header has 2 cells, and this row 3"),
         ("a.csv", 'id,text\n1,one\n2,"two\n', "line 3: a broken row"),
         ("a.parquet", FORMS["table.parquet"](["one"])[:-10], "a.parquet is truncated"),
@@ -158,11 +167,14 @@ def test_utf_16_with_no_mark_is_read_with_a_note(pack, write, capsys):
         ("a.txt", " \n", "no documents in .*a.txt"),
         ("a.txt", gzip.compress(b"one\r\n" * 300_000 + b"caf\xe9\n"), "a.txt, line 300,001: byte 0xe9"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt, line 2: .* not valid utf-16"),
-        ("a.txt", "“Hello,” she said.".encode("utf-16-le"), "a.txt is full of zero bytes.* --encoding"),
-        ("a.json", '[\n"one",\n"\\ud800"]', "line 3: .* surrogate"),
+        ("a.txt", "“Hello,” she said.".encode("utf-16-le"), "a.txt .* full of zero bytes.* --encoding"),
+        ("a.json", '[\n"one",\n"\\ud800"]', "a.json, .* surrogate"),
+        ("a.json", '["one", "\\udc00"]', "a.json, .* surrogate"),
+        ("a.json", '{"a": ' + "[" * 100_000, "nested over 100"),
+        ("a.txt", "café".encode("utf-16-le"), "a.txt .* full of zero bytes.* --encoding utf-16-le"),
         ("font", b"\0\1\0\0\0\x0e", "is not text"),
     ],
-    ids=range(19),
+    ids=range(22),
 )
 def test_bad_input_is_refused_with_its_place(name, content, message, pack, write):
     with pytest.raises(UserError, match=message):
@@ -176,9 +188,10 @@ def test_a_truncated_archive_is_refused(suffix, pack, write, random_documents):
         pack(write(f"a.txt{suffix}", whole[:-20]), skip_bad_records=True)
 
 
-def test_an_endless_record_is_refused(pack, write):
-    with pytest.raises(UserError, match="line 1: a record of over 32,000,000 characters"):
-        pack(write("a.jsonl.gz", gzip.compress(b'{"text": "' + b"a" * 34_000_000, 1)))
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl.gz", b'{"text": "'), ("a.json.gz", b'[{"text": "')])
+def test_an_endless_record_is_refused(name, start, pack, write):
+    with pytest.raises(UserError, match="a record of over 32,000,000 characters"):
+        pack(write(name, gzip.compress(start + b"a" * 34_000_000, 1)))
 
 
 def test_reading_goes_on_after_an_overlong_line_that_is_skipped(pack, write, monkeypatch):
@@ -201,9 +214,7 @@ def test_a_stray_quotation_mark_costs_only_its_own_row(later_cell, pack, write, 
     assert "a.csv, line 3" in out and "2 bad records" in out
 
 
-@pytest.mark.parametrize("long_list", [10, 10**6])
-def test_a_wrapper_with_two_lists_of_documents_needs_one_named(long_list, pack, write, monkeypatch):
-    monkeypatch.setattr(json_wrapper, "LONG_LIST_CHARACTERS", long_list)
+def test_a_wrapper_with_two_lists_of_documents_needs_one_named(pack, write):
     source = write("a.json", json.dumps({"train": records(["one", "two"]), "test": records(["three"])}))
     with pytest.raises(UserError, match=r"--text-column train\.text"):
         pack(source)

@@ -7,18 +7,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tinyds.preprocess import corpus, hub, shards, splits, writing
+from tinyds.preprocess import writer
+from tinyds.preprocess.encoders.text import TextEncoder
+from tinyds.preprocess.readers import hub
+from tinyds.preprocess.stages import holdout
 
 FILES = 8
 
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 3000)
-    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 700)
-    monkeypatch.setattr(splits, "SURVEYED_DOCUMENTS", 10)
-    monkeypatch.setattr(corpus, "DEFAULT_FRACTION", 0.3)
-    monkeypatch.setattr(splits, "THINNING_LENGTH", 5000)  # so that a document's split depends on all before it
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 3000)
+    monkeypatch.setattr(TextEncoder, "batch_characters", 700)
+    monkeypatch.setattr(holdout, "SURVEYED_DOCUMENTS", 10)
+    monkeypatch.setattr(holdout, "DEFAULT_FRACTION", 0.3)
+    monkeypatch.setattr(holdout, "THINNING_LENGTH", 5000)  # so that a document's split depends on all before it
 
 
 @pytest.fixture
@@ -38,14 +41,14 @@ def dataset(folder, column, split_rows, n_files=FILES):
 
 
 def interrupt(pack, source, flags, shard):
-    write = shards.ShardWriter.write
+    write = writer.ShardWriter.write
 
-    def failing_write(writer, ids):
-        if any(finished.file == shard for finished in writer.state.shards):
+    def failing_write(shards, ids):
+        if any(finished.file == shard for finished in shards.state.shards):
             raise KeyboardInterrupt
-        return write(writer, ids)
+        return write(shards, ids)
 
-    with mock.patch.object(shards.ShardWriter, "write", failing_write), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(writer.ShardWriter, "write", failing_write), pytest.raises(KeyboardInterrupt):
         pack(source, **flags)
 
 

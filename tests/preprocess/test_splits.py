@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 from tinyds import UserError
-from tinyds.preprocess import overlap, shards, splits, writing
+from tinyds.preprocess import writer
+from tinyds.preprocess.documents import SavedCursors
+from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.split_names import splits_of
+from tinyds.preprocess.stages import holdout, overlap
 
 EOS = 256
 TEXTS = [f"This is document {index}." for index in range(100)]
@@ -37,8 +40,8 @@ def test_fractions_are_met(count, pack, write, random_documents):
 
 
 def test_the_default_split_of_a_large_corpus_is_capped(pack, write, monkeypatch):
-    monkeypatch.setattr(splits, "THINNING_LENGTH", 10_000)
-    monkeypatch.setattr(splits, "CAP_LENGTH", 1000)
+    monkeypatch.setattr(holdout, "THINNING_LENGTH", 10_000)
+    monkeypatch.setattr(holdout, "CAP_LENGTH", 1000)
     documents = [f"line {index:05}" for index in range(20_000)]
     packed = pack(write("a.jsonl", documents + documents), validation=None)
     held = set(packed.texts("validation"))
@@ -113,18 +116,20 @@ def test_splits_that_are_the_same_are_refused(pack, refused, write):
 def test_an_earlier_releases_prep_goes_on_only_if_no_document_is_removed(
     shared, pack, write, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 256)
-    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 300)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 256)
+    monkeypatch.setattr(TextEncoder, "batch_characters", 300)
     source = write("a.jsonl", TEXTS)
     flags = {"validation": write("b.jsonl", ["Another.", *TEXTS[:shared]]), "block_size": 16, "out": tmp_path / "out"}
     with (
-        mock.patch.object(overlap.HeldOutDocuments, "_holds", return_value=False),
-        mock.patch.object(writing.Cursors, "last_within", side_effect=[None, None, KeyboardInterrupt]),
+        mock.patch.object(overlap.HeldOutDocuments, "holds", return_value=False),
+        mock.patch.object(SavedCursors, "last_within", side_effect=[None, None, KeyboardInterrupt]),
         pytest.raises(KeyboardInterrupt),
     ):
         pack(source, **flags)
     path = tmp_path / "out/.prep-partial/checkpoint.json"
-    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "rules"}))
+    path.write_text(
+        json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "format_version"})
+    )
     assert pack(source, **flags).texts() == TEXTS[shared:]
     output = capsys.readouterr().out
     assert "resuming after" in output and ("starting again" in output) == bool(shared)

@@ -14,7 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
 from tinyds.core.errors import UserError
-from tinyds.preprocess import encoder, segments, writing
+from tinyds.preprocess.encoders import fast
+from tinyds.preprocess.encoders import text as text_encoder
+from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.tokenization import training
 from tinyds.tokenization.loading import load_vocabulary
 from tinyds.tokenization.tokenizer import open_tokenizer
@@ -215,8 +217,8 @@ def test_an_unreadable_tokenizer_is_refused(content, pack, write):
 
 @pytest.mark.parametrize("name", ["byte-level", "llama", "bpe", "symbols"])
 def test_a_long_document_gets_the_ids_of_the_whole(name, pack, write, bpe_file, documents, monkeypatch):
-    monkeypatch.setattr(segments, "SEGMENT_CHARACTERS", 1000)
-    monkeypatch.setattr(segments, "SENTENCEPIECE_CHARACTERS", 1000)
+    monkeypatch.setattr(text_encoder, "SEGMENT_CHARACTERS", 1000)
+    monkeypatch.setattr(text_encoder, "SENTENCEPIECE_CHARACTERS", 1000)
     text = " ".join(documents)
     if name == "byte-level":
         tokenizer, (expected,) = bpe_file, reference(bpe_file, [text])
@@ -238,11 +240,11 @@ def test_a_cut_inside_an_endless_word_is_reported_and_loses_nothing(pack, write,
 )
 def test_the_fast_encoder_never_changes_the_ids(fault, note, pack, write, bpe_file, documents, monkeypatch, capsys):
     pytest.importorskip("fastokens")
-    monkeypatch.setattr(encoder, "FAST_FROM_CHARACTERS", 0)
-    monkeypatch.setattr(writing, "BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(fast, "FAST_FROM_CHARACTERS", 0)
+    monkeypatch.setattr(TextEncoder, "batch_characters", 2000)
     if fault == "absent":
         monkeypatch.setitem(sys.modules, "fastokens", None)
-    encode_fast = encoder.Encoder._encode_fast
+    encode_fast = fast.BatchTokenizer._encode_fast
     reached_last_document = False
 
     def faulty(self, texts):
@@ -256,7 +258,7 @@ def test_the_fast_encoder_never_changes_the_ids(fault, note, pack, write, bpe_fi
             raise RuntimeError("too much whitespace")
         return [np.flip(each) for each in ids] if fault == "differs" else ids
 
-    monkeypatch.setattr(encoder.Encoder, "_encode_fast", faulty)
+    monkeypatch.setattr(fast.BatchTokenizer, "_encode_fast", faulty)
     assert pack(write("a.jsonl", documents), tokenizer=bpe_file).documents() == reference(bpe_file, documents)
     notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("note:") and "fastokens" in line]
     assert [note in line for line in notes] == ([True] if fault else [])
@@ -267,7 +269,7 @@ def test_token_names_stay_text_under_the_fast_encoder(pack, write, monkeypatch):
     tokenizer = pack(write("a.txt", "a few words and a few more"), tokenizer="spm:270").path / "tokenizer"
     documents = ["a few words"] * 5000 + ["a <unk> </s> <0x41>"]
     expected = pack(write("a.jsonl", documents), tokenizer=tokenizer).documents()
-    monkeypatch.setattr(encoder, "FAST_FROM_CHARACTERS", 0)
+    monkeypatch.setattr(fast, "FAST_FROM_CHARACTERS", 0)
     assert pack(write("a.jsonl", documents), tokenizer=tokenizer).documents() == expected
     assert len(expected) == len(documents)
 

@@ -5,17 +5,22 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import numpy as np
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+from tokenizers import Tokenizer
 
 from tinyds.core.allow import Guard
 from tinyds.core.console import console, say, show_facts, show_table, warn
+from tinyds.core.files import inside
 from tinyds.core.formatting import counted, duration, size
-from tinyds.data.manifest import ChatManifest, Manifest
+from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest
 from tinyds.preprocess.job import PrepResult
-from tinyds.tokenization.chat.marks import SCORED_MARKS
+from tinyds.tokenization.chat.marks import SCORED_MARKS, decoded_conversations, with_scored_text_marked
 
 _SECONDS_BETWEEN_LINES = 10
+_EXCERPT_CHARACTERS = 300
 _REMOVED = {"held_out": "from train, as also held out", "in_test": "from validation, as also in the test split"}
 
 
@@ -88,7 +93,7 @@ def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
             ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
             ("skipped", ", ".join(counted(n, kind) for kind, n in result.skipped.items()) or "nothing"),
             *removed_and_allowed(manifest.removed, manifest.allowed),
-            ("excerpt", result.excerpt.replace("\n", "\\n")),
+            ("excerpt", _excerpt(result.folder, manifest).replace("\n", "\\n")),
         ]
     )
     if isinstance(manifest, ChatManifest):
@@ -97,7 +102,7 @@ def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
 
 def removed_and_allowed(removed: dict[str, int], allowed: list[str]) -> list[tuple[str, str]]:
     """Return a line for each kind of document that prep removed, and one for the refusals that were lifted."""
-    facts = [("removed", f"{counted(n, 'document')} {_REMOVED.get(kind, kind)}") for kind, n in removed.items()]
+    facts = [("removed", f"{counted(n, 'document')} {_REMOVED.get(kind, f'as {kind}')}") for kind, n in removed.items()]
     if allowed:
         facts.append(("allowed", ", ".join(allowed)))
     return facts
@@ -131,3 +136,16 @@ def _show_chat_splits(manifest: ChatManifest) -> None:
         for name, split in manifest.splits.items()
     )
     show_table(("split", "conversations", "tokens", f"blocks of {manifest.block_size}", "scored", "padding"), rows)
+
+
+def _excerpt(folder: Path, manifest: Manifest) -> str:
+    """Read the first ids of the training split back from `folder`, and decode them with its own tokenizer."""
+    shard = manifest.splits["train"].shards[0]
+    ids = np.load(inside(folder, shard.file), mmap_mode="r")[: 4 * _EXCERPT_CHARACTERS]
+    tokenizer = Tokenizer.from_str((folder / TOKENIZER / "tokenizer.json").read_text(encoding="utf-8"))
+    if isinstance(manifest, ChatManifest):  # the first is the longest, so the shortest near it shows more
+        ids = np.load(inside(folder, shard.file), mmap_mode="r")[: 4 * manifest.block_size]
+        text = min(map(with_scored_text_marked, decoded_conversations(ids, tokenizer)), key=len)
+        return text if len(text) <= _EXCERPT_CHARACTERS else f"...{text[-_EXCERPT_CHARACTERS:]}"
+    text = tokenizer.decode(ids.tolist(), skip_special_tokens=False)
+    return text if len(text) <= _EXCERPT_CHARACTERS else f"{text[:_EXCERPT_CHARACTERS]}..."

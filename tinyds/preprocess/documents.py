@@ -1,9 +1,11 @@
-"""The documents that readers yield, and the state that readers share during one pass over the input."""
+"""The documents that go from readers through stages to an encoder, and the state of one pass over them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+import copy
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,63 +13,130 @@ from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
-from tinyds.preprocess.cursor import Cursors, ReadersMemory
 from tinyds.preprocess.settings import PrepSettings
 from tinyds.tokenization.chat.conversation import Conversation, LabelledIds
+from tinyds.tokenization.vocabulary import Vocabulary
 
 PART_LENGTH = 1 << 20  # in characters or ids
 MAX_RECORD_CHARACTERS = 32_000_000
 TOO_LARGE = f"a record of over {MAX_RECORD_CHARACTERS:,} characters (only text files hold documents of any size)"
+NOT_UNICODE = "undecodable bytes or half of a surrogate pair"
+BAD_RECORD = "bad record"
+EMPTY = "empty document"
 
 
-class Chat(NamedTuple):
-    place: str  # its file and line, for messages
-    conversation: Conversation | LabelledIds
+class Place(NamedTuple):
+    """Where a document is from, such as line 12 of stories.jsonl."""
+
+    name: str  # of the input
+    unit: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.unit} {self.number:,}"
 
 
-class DocumentPart(NamedTuple):
-    """A document, or part of one too long to hold. Every part but the last is at least PART_LENGTH long."""
+@dataclass(slots=True)
+class Document:
+    """A document, or a part of one that is too long to hold. Every part but the last is at least PART_LENGTH long."""
 
-    content: str | np.ndarray
+    content: str | np.ndarray  # text, or token ids
+    place: Place
+    fields: Mapping[str, Any]  # of its record. A text file has none
+    first: bool = True  # the document begins here
     last: bool = True  # the document ends here
     packed: bool = False  # ids that carry their own separators, and get no EOS
-    chat: Chat | None = None  # with --chat, what is packed in place of `content`
+    conversation: Conversation | LabelledIds | None = None  # with --chat, what is packed in place of `content`
+    split: str = "train"
+
+
+Documents = Iterator[Document]
+
+
+class Input(NamedTuple):
+    """One file, or one split of a dataset. It can be read any number of times."""
+
+    name: str
+    read: Callable[["ReadContext"], Documents]
+    size: int | None = None  # of the file, in bytes; None for a dataset
+    version: str = ""  # a dataset's revision
 
 
 @dataclass
-class ReadContext:
-    """What every reader needs during one pass, and the count of what was skipped in it."""
+class Cursor:
+    """A place in a pass over the input, with all that the pass remembers by then."""
 
-    settings: PrepSettings
-    observer: Observer
-    vocab_size: int | None  # None unless the user named an existing tokenizer, without which ids mean nothing
-    eos_id: int | None = None  # of that tokenizer
-    skipped: Counter[str] = field(default_factory=Counter)
-    rows_are_documents: dict[str, bool] = field(default_factory=dict)  # by source of ids; see readers.ids
+    split: str = "train"
+    input: int = 0  # among that split's
+    file: int = 0  # among that dataset's
+    row: int = 0  # counted through the whole dataset
+    column: str | None = None
+    items: int = 0  # that the encoder has made of the documents so far
+    skipped: Counter[str] = field(default_factory=Counter)  # by readers, by the reason
     skipped_characters: int = 0  # of the bad records whose length is known
-    used_settings: set[str] = field(default_factory=set)  # those that have had an effect on some input
-    has_text_files: bool = False
-    cursors: Cursors = field(default_factory=Cursors)
-    _said: set[str] = field(default_factory=set)
+    removed: Counter[str] = field(default_factory=Counter)  # by stages, as in the manifest
+    seen: set[str] = field(default_factory=set)  # the kinds of input, and the settings that have had an effect
+    rows_are_documents: dict[str, bool] = field(default_factory=dict)  # by source of ids; see readers.ids
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's memory
 
-    def save_cursor(self) -> None:
-        memory = ReadersMemory(
-            dict(self.skipped), self.skipped_characters, self.rows_are_documents, sorted(self.used_settings)
-        )
-        self.cursors.save(memory)
+    def begin_input(self, split: str, number: int) -> None:
+        self.split = split
+        self.input = number
+        self.file = 0
+        self.row = 0
+        self.column = None
 
-    def go_on_from(self, cursors: Cursors) -> None:
-        self.cursors = cursors
-        if memory := cursors.here.remembered_by_readers:
-            self.skipped.update(memory.skipped)
-            self.skipped_characters = memory.skipped_characters
-            self.rows_are_documents.update(memory.rows_are_documents)
-            self.used_settings.update(memory.used_settings)
+
+class SavedCursors:
+    """Copies of a pass's cursor, so that an interrupted prep of a Hub dataset downloads no finished file again.
+
+    Reading runs ahead of writing, so the newest copy may be too new to resume from.
+    """
+
+    def __init__(self, start: Cursor | None) -> None:
+        self.start = start
+        self._behind_the_writer = start
+        self._ahead: deque[Cursor] = deque()
+        self._is_saving = True
+
+    def save(self, cursor: Cursor) -> None:
+        """Every document before the cursor must have been passed on, and none after it read."""
+        if self._is_saving:
+            self._ahead.append(copy.deepcopy(cursor))
+
+    def stop_saving(self) -> None:
+        self._is_saving = False
+
+    def last_within(self, items_written: int) -> Cursor | None:
+        while self._ahead and self._ahead[0].items <= items_written:
+            self._behind_the_writer = self._ahead.popleft()
+        return self._behind_the_writer
+
+
+class ReadContext:
+    """What readers and stages share during one pass over the input."""
+
+    def __init__(
+        self,
+        settings: PrepSettings,
+        observer: Observer,
+        vocabulary: Vocabulary | None = None,
+        start: Cursor | None = None,
+        needs_all_fields: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.observer = observer
+        self.vocabulary = vocabulary  # None unless the user named an existing tokenizer, without which ids mean nothing
+        self.cursor = copy.deepcopy(start) or Cursor()
+        self.saved_cursors = SavedCursors(start)
+        self.needs_all_fields = needs_all_fields  # or else Parquet and Arrow give only the columns that are packed
+        self.layouts: dict[Path, Any] = {}  # what a reader has learnt by going through a file. Passes may share it
+        self._topics: set[str] = set()
 
     def first_time(self, topic: str) -> bool:
         """Whether `topic` is new in this pass. It keeps a thousand files from each giving the same message."""
-        is_new = topic not in self._said
-        self._said.add(topic)
+        is_new = topic not in self._topics
+        self._topics.add(topic)
         return is_new
 
     def refuse(self, name: str, problem: str, way_out: str) -> None:
@@ -75,33 +144,23 @@ class ReadContext:
         if self.first_time(f"refusal {name}"):
             self.observer.guard.refuse(name, problem, way_out)
 
-    def bad_record(self, place: str, problem: str, remedy: str = "Fix it", length: int = 0) -> None:
+    def bad_record(self, place: Place, problem: str, remedy: str = "Fix it", length: int = 0) -> None:
         """Refuse a record, or count it if the user chose to skip such records."""
         if not self.settings.skip_bad_records:
             raise UserError(
                 f"{place}: {problem}. {remedy}, or pass {option('skip_bad_records')} to skip and count such records."
             )
-        if not self.skipped["bad record"]:
+        if not self.cursor.skipped[BAD_RECORD]:
             self.observer.note(f"skipping bad records. The first is {place}: {problem}.")
-        self.skipped["bad record"] += 1
-        self.skipped_characters += length
+        self.cursor.skipped[BAD_RECORD] += 1
+        self.cursor.skipped_characters += length
 
-    def keeps(self, text: str | None, file: str, unit: str, number: int) -> bool:
+    def keeps(self, text: str | None, place: Place) -> bool:
         """Whether to keep `text` as a document. An empty one is counted, and an undecodable one is a bad record."""
         if not text or text.isspace():
-            self.skipped["empty document"] += 1
+            self.cursor.skipped[EMPTY] += 1
             return False
         if not is_unicode(text):
-            problem = "undecodable bytes or half of a surrogate pair"
-            self.bad_record(f"{file}, {unit} {number:,}", problem, length=len(text))
+            self.bad_record(place, NOT_UNICODE, length=len(text))
             return False
         return True
-
-
-class Input(NamedTuple):
-    """One file, or one split of a Hub dataset. It can be read any number of times."""
-
-    name: str
-    read: Callable[[ReadContext], Iterator[DocumentPart]]
-    size: int | None = None  # of the file, in bytes; None for a Hub dataset
-    version: str = ""  # a Hub dataset's revision

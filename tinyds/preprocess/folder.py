@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from tinyds import migrations
@@ -18,11 +20,12 @@ from tinyds.data.in_use import is_in_use
 from tinyds.data.integrity import check_metadata
 from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, ChatSplit, Manifest, Split, read_manifest
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
-from tinyds.preprocess.cursor import Cursor
-from tinyds.preprocess.shards import ShardWriter, are_on_disk
+from tinyds.preprocess.documents import Cursor
 
 # A split's first shards, 400 million tokens in all, are quick to hash whole. Each later one gets page checksums.
 SHARDS_HASHED_WHOLE = 16
+STAGING_FORMAT = 2
+HEADER_BYTES = 128  # of a shard. NumPy pads a flat array's header to this, whatever its length
 _STAGING = ".prep-partial"
 _LOCK = ".prep-lock"
 _STAGING_STATE = "checkpoint.json"
@@ -45,13 +48,14 @@ class StagingState(BaseModel):
     """How far an unfinished job has come. It is saved beside the staged shards, so that the job can resume."""
 
     job: dict[str, str]
-    rules: int  # the version of the rules that chose and split the staged documents
+    format_version: int = STAGING_FORMAT
+    is_unconfirmed: bool = False  # whether an earlier release began it, which may have chosen other documents
     batches: int = 0
-    segments: int = 0  # in those batches
+    items: int = 0  # in those batches
     cursor: Cursor | None = None  # the last within them, if a Hub dataset has left any
     try_fast: bool = True
     splits: dict[str, Split | ChatSplit] = {}
-    skipped: dict[str, int] = {}  # conversations, which are passed over only once they are encoded
+    skipped: Counter[str] = Counter()  # conversations, which are passed over only once they are encoded
     allowed: set[str] = set()  # the refusals that were lifted, which a resumed job may not meet again
 
 
@@ -138,7 +142,7 @@ class OutputFolder:
                     return None
         except (UserError, FileNotFoundError):
             return None
-        return manifest if are_on_disk(self.path, manifest.splits, manifest.dtype, check_hashes) else None
+        return manifest if _are_on_disk(self.path, manifest.splits, manifest.dtype, check_hashes) else None
 
     def saved_state(self, job: dict[str, str], dtype: str) -> StagingState | None:
         """Return the state of an interrupted run of this very job, if its shards are intact."""
@@ -147,7 +151,7 @@ class OutputFolder:
             state = StagingState.model_validate(migrations.upgrade_staging_state(dict(fields)))
         except (FileNotFoundError, ValueError, TypeError):
             return None
-        if state.job == job and are_on_disk(self.staging, state.splits, dtype, check_hashes=True):
+        if state.job == job and _are_on_disk(self.staging, state.splits, dtype, check_hashes=True):
             return state
         return None
 
@@ -156,10 +160,8 @@ class OutputFolder:
             shutil.rmtree(self.staging)
         self.staging.mkdir()
 
-    def save_state(self, state: StagingState, writers: Iterable[ShardWriter]) -> None:
-        """Record how far the job has come, once the ids that `state` counts are on disk."""
-        for writer in writers:
-            writer.flush()
+    def save_state(self, state: StagingState) -> None:
+        """Record how far the job has come. The ids that `state` counts must be on disk."""
         self._write_page_checksums(state.splits)  # now, while the newest shard is still cached in memory
         write_json(self.staging / _STAGING_STATE, state.model_dump(mode="json"))
 
@@ -217,3 +219,30 @@ def _read_record(folder: Path) -> JobRecord | None:
         return None
     # These names get deleted, so a record that lists any other is not one of ours.
     return record if all(map(_OUR_NAMES.fullmatch, record.files)) else None
+
+
+def _are_on_disk(folder: Path, splits: dict[str, Split], dtype: str, check_hashes: bool) -> bool:
+    """Whether `folder` holds every id that `splits` count, those of an unfinished shard included."""
+
+    def holds(file: str, tokens: int) -> bool:
+        path = folder / file
+        return path.is_file() and path.stat().st_size >= HEADER_BYTES + tokens * np.dtype(dtype).itemsize
+
+    for name, split in splits.items():
+        unfinished = unfinished_tokens(split)
+        if unfinished and not holds(next_shard_name(name, split), unfinished):
+            return False
+        for shard in split.shards:
+            if not holds(shard.file, shard.tokens):
+                return False
+            if check_hashes and sha256_of(folder / shard.file) != shard.sha256:
+                return False
+    return True
+
+
+def next_shard_name(name: str, split: Split) -> str:
+    return f"{name}-{len(split.shards):05}.npy"
+
+
+def unfinished_tokens(split: Split) -> int:
+    return split.tokens - sum(shard.tokens for shard in split.shards)

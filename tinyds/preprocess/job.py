@@ -1,38 +1,43 @@
 """Runs one prep, from settings to a finished folder."""
 
+import hashlib
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from tinyds.core.errors import explained
 from tinyds.core.observer import Observer
-from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest, Split
-from tinyds.preprocess.chat import writing as chat_writing
-from tinyds.preprocess.checks.excerpt import excerpt
-from tinyds.preprocess.corpus import DocumentStream
-from tinyds.preprocess.cursor import Cursors
-from tinyds.preprocess.documents import ReadContext
-from tinyds.preprocess.encoder import Encoder, FastEncoderDiffers
+from tinyds.data.manifest import FORMAT_VERSION, TOKENIZER, Manifest, Split, digest, fingerprint_of
+from tinyds.preprocess.corpus import SPLITS, Corpus
+from tinyds.preprocess.documents import Cursor, Input, ReadContext
+from tinyds.preprocess.encoders.base import Encoder
+from tinyds.preprocess.encoders.chat import ConversationEncoder
+from tinyds.preprocess.encoders.fast import FastEncoderDiffers
+from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.folder import OutputFolder, StagingState
-from tinyds.preprocess.identity import describe_job, fingerprint
-from tinyds.preprocess.objects import ObjectSources
-from tinyds.preprocess.segments import cut_into_segments
-from tinyds.preprocess.settings import PrepSettings
+from tinyds.preprocess.readers.objects import ObjectSources
+from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.preprocess.sources import InputFinder
-from tinyds.preprocess.writing import write_shards
-from tinyds.tokenization.chat.template import ChatTemplate, asked_template
+from tinyds.preprocess.stages import CHECKS, STAGES
+from tinyds.preprocess.stages.holdout import Holdout
+from tinyds.preprocess.writer import write_shards
+from tinyds.storage.stamps import recorded_etag
+from tinyds.storage.urls import url_of
+from tinyds.tokenization.chat.template import asked_template
 from tinyds.tokenization.files import read_fields
 from tinyds.tokenization.loading import load_vocabulary
 from tinyds.tokenization.tokenizer import tokenizer_folder
 from tinyds.tokenization.training import parse_request, train_vocabulary
 from tinyds.tokenization.vocabulary import Vocabulary
 
-# Rules 2 remove held-out documents, read Megatron's .idx, and leave outsized documents out of a share.
-RULES = 2
+HASHED_UP_TO_BYTES = 256_000_000
+# Folders have been packed with just these settings in their digest. Any other counts only once it leaves its default.
+_ALWAYS_DIGESTED = {"block_size", *HELD_OUT, "text_column", "separator", "encoding", "limit", "skip_bad_records"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,6 @@ class PrepResult:
     folder: Path
     manifest: Manifest
     skipped: dict[str, int]
-    excerpt: str  # the start of the training split, decoded from its shard
     already_done: bool = False
 
 
@@ -61,24 +65,24 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             finished = folder.finished(job, settings.overwrite)
             if finished:
                 manifest, record = finished
-                return PrepResult(
-                    folder.path, manifest, record.skipped, excerpt(folder.path, manifest), already_done=True
-                )
+                return PrepResult(folder.path, manifest, record.skipped, already_done=True)
             for doubt in finder.doubts:
                 observer.guard.refuse(*doubt)
-            documents = DocumentStream(inputs, settings, observer, vocabulary if settings.tokenizer else None)
+
+            corpus = Corpus(inputs, settings, observer, vocabulary if settings.tokenizer else None, STAGES)
             if request:
-                vocabulary = train_vocabulary(request, documents.training_text(), observer)
+                vocabulary = train_vocabulary(request, corpus.training_text(), observer)
             assert vocabulary
             if settings.parse_special_tokens:
                 vocabulary.parse_special_tokens()
-            staging = _Staging(folder, {**job, "tokenizer": vocabulary.digest}, documents, observer)
+            encoder: Encoder[Any] = TextEncoder(vocabulary, observer)
             if settings.chat:
-                manifest, skipped = _pack_chats(documents, vocabulary, template, settings, staging, observer)
-            else:
-                manifest, skipped = _pack_text(documents, vocabulary, settings, staging, observer)
+                encoder = ConversationEncoder(vocabulary, template, ReadContext(settings, observer))
+
+            packing = _Packing(corpus, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
+            manifest, skipped = packing.run()
             folder.publish(manifest, job, skipped)
-            return PrepResult(folder.path, manifest, skipped, excerpt(folder.path, manifest))
+            return PrepResult(folder.path, manifest, skipped)
 
 
 def _within_the_models_context(settings: PrepSettings, observer: Observer) -> PrepSettings:
@@ -97,110 +101,120 @@ def _within_the_models_context(settings: PrepSettings, observer: Observer) -> Pr
 
 
 @dataclass(frozen=True)
-class _Staging:
-    """Where a job writes its shards, and how it takes up an interrupted run of itself."""
+class _Packing:
+    """The main pass, which stages the shards and the tokenizer. It takes up an interrupted run of the same job."""
 
+    corpus: Corpus
+    vocabulary: Vocabulary
+    encoder: Encoder[Any]
     folder: OutputFolder
     job: dict[str, str]
-    documents: DocumentStream
-    observer: Observer
 
-    def empty_state(self, try_fast: bool = True) -> StagingState:
-        self.folder.start_afresh()
-        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in self.documents.split_names}
-        state = StagingState(job=self.job, rules=RULES, try_fast=try_fast, splits=splits)
-        state.allowed = self.observer.guard.lifted  # one set, so that the state is saved with each name that is added
-        return state
+    def run(self) -> tuple[Manifest, dict[str, int]]:
+        """Returns the manifest, and the count of what was skipped."""
+        note = self.corpus.observer.note
+        state = self._state_so_far()
+        try:
+            end = self._write(state)
+            if state.is_unconfirmed and not self._is_plain_text_as_read(end):
+                note("starting again: the interrupted prep was an earlier release's, whose rules differ here.")
+                state = self._empty_state()
+                end = self._write(state)
+        except FastEncoderDiffers:
+            note("fastokens and `tokenizers` differ on this text, so all of it is encoded by `tokenizers`.")
+            state = self._empty_state(try_fast=False)
+            end = self._write(state)
+        return self._manifest(state, end), dict(end.skipped + state.skipped)
 
-    def written(self, write: Callable[[StagingState], None], dtype: str) -> StagingState:
-        """Write the shards, going on from an interrupted run unless its rules give other documents than today's."""
-        state = self._state_so_far(dtype)
-        if state.rules == RULES:
-            write(state)
-            return state
-        state.cursor = None  # only a pass over all the input shows whether the rules differ on it
-        if not self.documents.is_mended:
-            write(state)
-        if self.documents.is_mended:
-            self.observer.note(
-                "starting again: the interrupted prep was an earlier release's, whose rules differ here."
-            )
-            state = self.empty_state()
-            write(state)
-        return state
+    def _write(self, state: StagingState) -> Cursor:
+        """Write all that `state` lacks, and return the cursor at the end of the input."""
+        context = self.corpus.begin_pass("Packing", self.corpus.inputs, start=state.cursor)
+        checks = [check(self.vocabulary, context) for check in CHECKS]
+        write_shards(self.corpus.documents(context, checks), self.encoder, self.folder, state, context)
+        return context.cursor
 
-    def _state_so_far(self, dtype: str) -> StagingState:
-        saved = self.folder.saved_state(self.job, dtype)
+    def _is_plain_text_as_read(self, end: Cursor) -> bool:
+        """Whether the input is one that every release packs alike: see `migrations.upgrade_staging_state`."""
+        is_plain_text = not self.corpus.settings.chat and "ids" not in end.seen
+        return is_plain_text and not end.removed and not self.corpus.stage(Holdout).spares_outsized
+
+    def _state_so_far(self) -> StagingState:
+        observer = self.corpus.observer
+        saved = self.folder.saved_state(self.job, self.encoder.dtype)
         if saved:
-            self.observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
-            self.observer.guard.lifted |= saved.allowed
-            saved.allowed = self.observer.guard.lifted
-        elif self.folder.can_resume():
-            self.observer.note(
+            observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
+            observer.guard.lifted |= saved.allowed
+            saved.allowed = observer.guard.lifted
+            return saved
+        if self.folder.can_resume():
+            observer.note(
                 "starting again: the interrupted prep had other input or settings, or its shards are damaged."
             )
-        return saved or self.empty_state()
+        return self._empty_state()
 
-    def finish(self, state: StagingState, vocabulary: Vocabulary) -> dict[str, Any]:
-        """Save the tokenizer, and return the manifest's fields that it and the shards decide."""
+    def _empty_state(self, try_fast: bool = True) -> StagingState:
+        self.folder.start_afresh()
+        names = [name for name in SPLITS if name in self.corpus.splits]
+        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in names}
+        state = StagingState(job=self.job, try_fast=try_fast, splits=splits)
+        state.allowed = self.corpus.observer.guard.lifted  # one set, so that the state is saved with each new name
+        return state
+
+    def _manifest(self, state: StagingState, end: Cursor) -> Manifest:
+        vocabulary = self.encoder.vocabulary
         vocabulary.save(self.folder.staging / TOKENIZER)
         splits = {name: split for name, split in state.splits.items() if split.tokens}
         for split in splits.values():
             split.documents = max(1, split.documents)  # ids with no EOS are one document
-        return {
-            "vocab_size": vocabulary.size,
-            "bos_id": vocabulary.bos_id,
-            "eos_id": vocabulary.eos_id,
-            "fingerprint": fingerprint(splits, vocabulary),
-            "splits": splits,
-            "removed": self.documents.removed,
-            "allowed": sorted(state.allowed),
-        }
+        manifest = self.encoder.manifest(
+            block_size=self.corpus.settings.block_size,
+            dtype=self.encoder.dtype,
+            vocab_size=vocabulary.size,
+            bos_id=vocabulary.bos_id,
+            eos_id=vocabulary.eos_id,
+            fingerprint=fingerprint_of(splits, vocabulary.size, vocabulary.bos_id, vocabulary.eos_id),
+            splits=splits,
+            removed=end.removed,
+        )
+        manifest.allowed = sorted(state.allowed)  # last, as the encoder may only now have needed a name
+        return manifest
 
 
-def _pack_text(
-    documents: DocumentStream, vocabulary: Vocabulary, settings: PrepSettings, staging: _Staging, observer: Observer
-) -> tuple[Manifest, dict[str, int]]:
-    """Stage the shards and the tokenizer. Returns the manifest, and the count of what was skipped."""
+def describe_job(
+    settings: PrepSettings, inputs: dict[str, list[Input]], vocabulary: Vocabulary | None, template: Any = None
+) -> dict[str, str]:
+    """Digest each thing that decides the output. `vocabulary` is None if it is yet to be trained.
 
-    def write(state: StagingState) -> None:
-        cursors = Cursors(state.cursor)
-        stream = cut_into_segments(documents.parts(vocabulary, cursors), vocabulary, observer)
-        encoder = Encoder(vocabulary, observer.note, state.try_fast)
-        write_shards(stream, encoder, vocabulary, settings.block_size, staging.folder, state, cursors)
+    `template` is the chat template that will be used, which counts by its text and not by where it came from.
 
-    try:
-        state = staging.written(write, vocabulary.dtype)
-    except FastEncoderDiffers:
-        observer.note("fastokens and `tokenizers` differ on this text, so all of it is encoded by `tokenizers`.")
-        state = staging.empty_state(try_fast=False)
-        write(state)
-    manifest = Manifest(block_size=settings.block_size, dtype=vocabulary.dtype, **staging.finish(state, vocabulary))
-    return manifest, documents.skipped
+    The digests are stored in prep.json, so a change to how they are made would outdate every packed folder.
+    """
+    # A small corpus is known by its content, so a fresh checkout of it is no change. A large one would take too long.
+    by_content = sum(item.size or 0 for items in inputs.values() for item in items) <= HASHED_UP_TO_BYTES
+    # A held-out split that names a source is covered by the digest of the input.
+    given_as_sources = [split for split in HELD_OUT if isinstance(getattr(settings, split), str)]
+    left_out = {"sources", "out", "tokenizer", "workers", "overwrite", "allow", *given_as_sources}
+    options = settings.model_dump(include=_ALWAYS_DIGESTED, exclude=left_out)
+    options |= settings.model_dump(exclude=left_out, exclude_defaults=True)
+    if settings.chat:
+        options["chat_template"] = template
+    return {
+        "input": digest({split: [_version(item, by_content) for item in items] for split, items in inputs.items()}),
+        "tokenizer": digest(vocabulary.digest if vocabulary else settings.tokenizer_name),
+        "settings": digest([FORMAT_VERSION, options]),
+    }
 
 
-def _pack_chats(
-    documents: DocumentStream,
-    vocabulary: Vocabulary,
-    template: ChatTemplate | None,
-    settings: PrepSettings,
-    staging: _Staging,
-    observer: Observer,
-) -> tuple[Manifest, dict[str, int]]:
-    """Stage the shards of conversations, and the tokenizer with its template. Returns what `_pack_text` does."""
-    writer = chat_writing.ChatWriter(vocabulary, template, ReadContext(settings, observer, vocabulary.size))
-
-    def write(state: StagingState) -> None:
-        writer.write(documents.parts(vocabulary, Cursors()), staging.folder, state)
-
-    state = staging.written(write, chat_writing.DTYPE)
-    manifest = ChatManifest(
-        block_size=settings.block_size,
-        dtype=chat_writing.DTYPE,
-        end_of_turn_ids=writer.end_of_turn_ids(),
-        **staging.finish(state, writer.vocabulary),
-    )
-    return manifest, dict(Counter(documents.skipped) + Counter(state.skipped))
+def _version(item: Input, by_content: bool) -> list[Any]:
+    if item.size is None:
+        return [item.name, item.version]
+    path = Path(item.name)
+    if not by_content and (etag := recorded_etag(path) if url_of(path) else None):  # the same on every machine
+        return [path.name, item.size, etag]
+    if not by_content:
+        return [path.name, item.size, path.stat().st_mtime_ns, path.stat().st_ctime_ns]
+    with path.open("rb") as file:
+        return [path.name, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from pathlib import Path
 from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError
 from tinyds.data.manifest import JOB_RECORD
-from tinyds.preprocess.readers.formats import ID_KINDS, is_binary, is_container, kind_of
-from tinyds.preprocess.readers.streams import open_bytes
+from tinyds.preprocess.readers.files import ID_KINDS, kind_of
+from tinyds.preprocess.readers.streams import is_binary, is_container, open_bytes
 from tinyds.preprocess.split_names import split_named_in, splits_of_a_dataset
 
 _ABOUT_THE_DATA = re.compile(

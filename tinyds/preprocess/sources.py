@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import sysconfig
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,18 @@ from tinyds.core.errors import UserError, did_you_mean, first_line
 from tinyds.core.files import inside
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
-from tinyds.preprocess.builtin import standard_library_files
 from tinyds.preprocess.documents import Input
 from tinyds.preprocess.listing import data_files, doubt_of_what_is_ignored, is_side_file, notes_on_a_dataset, walk
-from tinyds.preprocess.objects import ObjectSources
-from tinyds.preprocess.readers.formats import kind_of, read_file
+from tinyds.preprocess.readers.files import kind_of, read_file
+from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.preprocess.split_names import SPLIT_WORDS, splits_of
 
 InputsBySplit = dict[str, list[Input]]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^@]+)?(@.+)?")
+_BUILT_IN_BYTES = 4_000_000
+_BUILT_IN_PACKAGES = ("asyncio", "email", "http", "json", "logging", "unittest", "urllib", "xml")
 
 
 class InputFinder:
@@ -47,7 +49,7 @@ class InputFinder:
                 else:
                     self._observer.note(f"ignored the {split} split of {source}.")
         if not settings.sources:
-            splits["train"] = _file_inputs(standard_library_files(), "the standard library")
+            splits["train"] = _file_inputs(_standard_library_files(), "the standard library")
             self._observer.note(
                 f"no source given, so packing the built-in corpus: {len(splits['train'])} files of Python "
                 f"{platform.python_version()}'s standard library. For your own text, run "
@@ -123,7 +125,7 @@ class InputFinder:
             return self._by_split(dict(zip(_from_where_they_differ(files), files, strict=True)), source, is_held_out)
         looks_like_hub_name = _HUB_NAME.fullmatch(source) and not kind_of(path) and not path.parent.exists()
         if source.startswith("hf:") or looks_like_hub_name:
-            from tinyds.preprocess.hub import hub_splits
+            from tinyds.preprocess.readers.hub import hub_splits
 
             return _with_standard_split_names({split: [item] for split, item in hub_splits(source).items()}, source)
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -249,3 +251,22 @@ def _file_inputs(files: list[Path], source: str) -> list[Input]:
 
 def _first_few(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+
+
+def _standard_library_files() -> list[Path]:
+    """The built-in corpus, which every machine has.
+
+    It is the running Python's own source: its top-level modules, and then packages if those are too few.
+    """
+    root = Path(sysconfig.get_path("stdlib"))
+    files: list[Path] = []
+    total_bytes = 0
+    for package in (".", *_BUILT_IN_PACKAGES):
+        for path in sorted((root / package).glob("*.py")):
+            if total_bytes >= _BUILT_IN_BYTES:
+                return files
+            # These two describe the installation, and so differ between copies of one Python.
+            if not path.name.startswith(("_sysconfigdata", "sitecustomize")):
+                files.append(path)
+                total_bytes += path.stat().st_size
+    return files

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tinyds.preprocess.readers.formats import kind_of
+from tinyds.preprocess.readers.files import kind_of
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tinyds.core.errors import UserError, first_line
-from tinyds.preprocess.documents import DocumentPart, ReadContext
-from tinyds.preprocess.readers.columns import SAMPLED_RECORDS, choose_column
-from tinyds.preprocess.readers.records import NumberedRecord, columns_needed, first_records, read_records
+from tinyds.preprocess.documents import Documents, Place, ReadContext
+from tinyds.preprocess.readers.columns import SAMPLED_RECORDS, Record, choose_column
+from tinyds.preprocess.readers.records import columns_needed, first_records, read_records
 from tinyds.preprocess.readers.streams import uncompressed
 
 _BATCH_BYTES = 4 << 20
@@ -21,13 +21,13 @@ _DELTA_BATCH_ROWS = 16
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
-def read_columnar(path: Path, kind: str, source: str, context: ReadContext) -> Iterator[DocumentPart]:
+def read_columnar(path: Path, kind: str, source: str, context: ReadContext) -> Documents:
     try:
         with uncompressed(path) as plain, pa.OSFile(bytes(plain)) as file:
             open_table = _open_parquet if kind == "parquet" else _open_arrow
             column, batches = open_table(path, file, context)
-            records = batch_records(batches, column, context)
-            yield from read_records(str(path), source, "row", records, context, column)
+            records = batch_records(str(path), batches, column, context)
+            yield from read_records(source, records, context, column)
     except (pa.ArrowException, OSError) as error:
         raise UserError(
             f"{path} is truncated, or is not {kind.title()} ({first_line(error)}). Download or write it again."
@@ -42,7 +42,7 @@ def column_of(place: str, schema: pa.Schema, first_batches: Iterable[pa.RecordBa
         value_type = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
         holds_strings[field.name] = value_type in _STRINGS
     rows = (row for batch in first_batches for row in _text_rows(batch.slice(0, SAMPLED_RECORDS)))
-    sample = [fields for _, fields in first_records(enumerate(rows))]
+    sample = [fields for _, fields in first_records((Place(place, "row", 0), row) for row in rows)]
     return choose_column(place, holds_strings, sample, context)
 
 
@@ -63,15 +63,17 @@ def _has_strings(data_type: pa.DataType) -> bool:
     return data_type in _STRINGS or any(_has_strings(data_type.field(i).type) for i in range(data_type.num_fields))
 
 
-def batch_records(batches: Iterable[pa.RecordBatch], column: str, context: ReadContext) -> Iterator[NumberedRecord]:
-    number = 0
+def batch_records(
+    name: str, batches: Iterable[pa.RecordBatch], column: str, context: ReadContext, rows_before: int = 0
+) -> Iterator[Record]:
+    number = rows_before
     for batch in batches:
         names = columns_needed(column, batch.schema.names, context)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
-            columns = [_cells(batch[name].slice(start, _BATCH_ROWS)) for name in names]
+            columns = [_cells(batch[each].slice(start, _BATCH_ROWS)) for each in names]
             for cells in zip(*columns, strict=True):
                 number += 1
-                yield number, dict(zip(names, cells, strict=True))
+                yield Place(name, "row", number), dict(zip(names, cells, strict=True))
 
 
 def _cells(array: pa.Array) -> Iterable[Any]:

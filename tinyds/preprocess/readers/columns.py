@@ -9,7 +9,7 @@ from typing import Any
 
 from tinyds.core.errors import UserError
 from tinyds.core.options import option
-from tinyds.preprocess.documents import ReadContext
+from tinyds.preprocess.documents import Place, ReadContext
 from tinyds.tokenization.chat.conversation import LAYOUTS, LEADING_COLUMNS
 
 TEXT_COLUMNS = ("text", "content", "rawcontent", "document", "body", "story", "article", "sentence", "code")
@@ -17,6 +17,7 @@ ID_COLUMN = "input_ids"
 SAMPLED_RECORDS = 20
 
 Fields = dict[str, Any]
+Record = tuple[Place, Fields]
 FieldPath = tuple[str, ...]  # a column, and the keys that lead to a field inside it. Lists take no key.
 
 _SHORT_CHARACTERS = 80  # a title or a label, rather than a document
@@ -41,7 +42,7 @@ def column_by_name(columns: Iterable[str], context: ReadContext) -> str | None:
         wanted = [asked, asked.partition(".")[0]]
     elif context.settings.chat:
         wanted = list(LEADING_COLUMNS)
-    elif context.vocab_size:  # ids are usable only with a named tokenizer, and then they come first
+    elif context.vocabulary:  # ids are usable only with a named tokenizer, and then they come first
         wanted = [ID_COLUMN, *TEXT_COLUMNS]
     else:
         wanted = [*TEXT_COLUMNS, ID_COLUMN]
@@ -78,7 +79,7 @@ def choose_column(place: str, holds_strings: dict[str, bool], sample: list[Field
 
     `sample` is the first records, which show whether most of the text is somewhere else.
     """
-    context.used_settings.add("text_column")
+    context.cursor.seen.add("text_column")
     asked = context.settings.text_column
     found = listed(holds_strings)
     strings = [column for column, is_text in holds_strings.items() if is_text]

@@ -2,17 +2,19 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.options import option
-from tinyds.preprocess.documents import PART_LENGTH, DocumentPart, ReadContext
-from tinyds.preprocess.readers.megatron import index_beside, with_eos
-from tinyds.preprocess.readers.streams import uncompressed
+from tinyds.preprocess.documents import EMPTY, PART_LENGTH, Document, Documents, Place, ReadContext
+from tinyds.preprocess.readers.columns import Fields, Record
+from tinyds.preprocess.readers.streams import refuse_other_than_data, uncompressed
+from tinyds.tokenization.vocabulary import Vocabulary
 
 MASK_COLUMN = "attention_mask"
 LABELS_COLUMN = "labels"
@@ -21,35 +23,35 @@ _ROWS_INSPECTED = 1000
 # llm.c and modded-nanogpt put a header before the ids: a magic number, a version and the count of ids.
 _BIN_HEADER_BYTES = 1024
 _DTYPE_BY_MAGIC = {20240520: "<u2", 20240801: "<u4"}
+# Megatron's .idx gives the type of the ids, and where each document ends.
+_IDX_MAGIC = b"MMIDIDX\0\0"
+_IDX_HEADER = struct.Struct("<9sQBQQ")  # the magic, a version, the type's code, and the counts of sequences and edges
+_IDX_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def read_id_rows(
-    name: str, source: str, unit: str, records: Iterator[tuple[int, dict[str, Any]]], column: str, context: ReadContext
-) -> Iterator[DocumentPart]:
+def read_id_rows(source: str, records: Iterator[Record], column: str, context: ReadContext) -> Documents:
     """Read a column of ids. Unpadded rows of one length are blocks of a packed stream; any others are documents."""
-    rows = _unpadded_rows(name, unit, records, column, context)
+    rows = _unpadded_rows(records, column, context)
     head = list(itertools.islice(rows, _ROWS_INSPECTED))
     if not head:
         return
-    lengths = [len(ids) for ids, _ in head]
+    lengths = [len(row.content) for row, _ in head]
     # The last block of a packed stream may be short.
     uneven = any(length != lengths[0] for length in lengths[:-1]) or lengths[-1] > lengths[0]
     any_padded = any(padded for _, padded in head)
     # A source's first file decides for the others, since a small split may happen to have no short row.
-    documents = context.rows_are_documents.setdefault(source, uneven or any_padded)
+    documents = context.cursor.rows_are_documents.setdefault(source, uneven or any_padded)
     kind = "documents, and each ends with one EOS" if documents else "already packed, and get no EOS"
     context.observer.note(f"the rows of {source} are {kind}.")
-    for ids, padded in itertools.chain(head, rows):
-        yield DocumentPart(ids, packed=not (documents or padded))
+    for row, padded in itertools.chain(head, rows):
+        row.packed = not (documents or padded)
+        yield row
 
 
-def _unpadded_rows(
-    name: str, unit: str, records: Iterator[tuple[int, dict[str, Any]]], column: str, context: ReadContext
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """Yield each row's ids without padding, and whether it had padding."""
-    vocab_size = vocab_size_for(name, context)
-    for number, fields in records:
-        place = f"{name}, {unit} {number:,}"
+def _unpadded_rows(records: Iterator[Record], column: str, context: ReadContext) -> Iterator[tuple[Document, bool]]:
+    """Yield each row without its padding, and whether it had any."""
+    for place, fields in records:
+        vocab_size = vocabulary_for(place.name, context).size
         mask = fields.get(MASK_COLUMN)
         try:
             row = np.asarray([] if fields[column] is None else fields[column])
@@ -60,13 +62,14 @@ def _unpadded_rows(
         if not well_formed:
             context.bad_record(place, f'"{column}" is not a list of integers as long as its {MASK_COLUMN}')
         elif not ids.size:
-            context.skipped["empty document"] += 1
+            context.cursor.skipped[EMPTY] += 1
         else:
             _refuse_masked_labels(place, fields, context)
-            yield checked_ids(ids, vocab_size, place, 0), len(ids) < len(row)
+            others = {name: value for name, value in fields.items() if name not in (column, MASK_COLUMN, LABELS_COLUMN)}
+            yield Document(checked_ids(ids, vocab_size, str(place)), place, others), len(ids) < len(row)
 
 
-def _refuse_masked_labels(place: str, fields: dict[str, Any], context: ReadContext) -> None:
+def _refuse_masked_labels(place: Place, fields: Fields, context: ReadContext) -> None:
     """Refuse a row whose labels keep ids out of the loss, other than its padding and the two at its ends."""
     labels = fields.get(LABELS_COLUMN)
     if not isinstance(labels, list | np.ndarray) or _IGNORED_LABEL not in labels:
@@ -84,32 +87,32 @@ def _refuse_masked_labels(place: str, fields: dict[str, Any], context: ReadConte
         )
 
 
-def read_id_file(path: Path, context: ReadContext) -> Iterator[DocumentPart]:
+def read_id_file(path: Path, context: ReadContext) -> Documents:
     """Read a .npy or .bin file as one stream. It is not mapped, because mapped pages count as resident memory."""
-    vocab_size = vocab_size_for(str(path), context)
+    vocabulary = vocabulary_for(str(path), context)
     with uncompressed(path) as plain:
         with plain.open("rb") as file:  # by content, because Dolma and OLMo name their bare ids .npy
-            is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-        index = None if is_npy else index_beside(path, plain.stat().st_size)
+            head = file.read(512)
+        refuse_other_than_data(path, head, "Save the ids with numpy.save, and not with torch.save or numpy.savez")
+        is_npy = head.startswith(np.lib.format.MAGIC_PREFIX)
+        index = None if is_npy else _megatron_index(path, plain.stat().st_size)
         if index:
             dtype, offset, count = index.dtype, 0, plain.stat().st_size // index.dtype.itemsize
-            context.cursors.here.is_mended = True
         elif is_npy:
             dtype, offset, count = _npy_layout(path, plain)
         else:
-            dtype, offset, count = _bin_layout(path, plain, vocab_size)
+            dtype, offset, count = _bin_layout(path, plain, vocabulary.size)
         for start in range(0, count, PART_LENGTH):
             ids = np.fromfile(plain, dtype, min(PART_LENGTH, count - start), offset=offset + start * dtype.itemsize)
             context.observer.advance(path.stat().st_size * len(ids) // count)
-            ids = checked_ids(ids, vocab_size, str(path), start)
+            ids = checked_ids(ids, vocabulary.size, str(path), start)
             last = start + len(ids) == count
             if index:
-                assert context.eos_id is not None
                 n_read = len(ids)
-                ids = with_eos(ids, start, index, context.eos_id)
+                ids = _with_eos(ids, start, index, vocabulary.eos_id)
                 if len(ids) > n_read and context.first_time("Megatron's EOS"):
                     context.observer.note(f"the documents of {path} get an EOS, where its .idx ends them.")
-            yield DocumentPart(ids, last=last, packed=True)
+            yield Document(ids, Place(str(path), "id", start), fields={}, first=start == 0, last=last, packed=True)
 
 
 def _npy_layout(path: Path, plain: Path) -> tuple[np.dtype, int, int]:
@@ -149,13 +152,15 @@ def _bare_dtype(words: np.ndarray, vocab_size: int) -> np.dtype:
     return np.dtype("<u4" if vocab_size > 1 << 16 else "<u2")
 
 
-def vocab_size_for(name: str, context: ReadContext) -> int:
-    if context.vocab_size is None:
+def vocabulary_for(name: str, context: ReadContext) -> Vocabulary:
+    """The tokenizer of an input that holds ids."""
+    if context.vocabulary is None:
         raise UserError(f"{name} holds token ids. Name the tokenizer that made them, as in {option('tokenizer')} gpt2.")
-    return context.vocab_size
+    context.cursor.seen.add("ids")
+    return context.vocabulary
 
 
-def checked_ids(ids: np.ndarray, vocab_size: int, place: str, start: int) -> np.ndarray:
+def checked_ids(ids: np.ndarray, vocab_size: int, place: str, start: int = 0) -> np.ndarray:
     if ids.min() < 0 or ids.max() >= vocab_size:
         index = int(np.argmax((ids < 0) | (ids >= vocab_size)))
         raise UserError(
@@ -163,3 +168,42 @@ def checked_ids(ids: np.ndarray, vocab_size: int, place: str, start: int) -> np.
             f"Pass the {option('tokenizer')} that made these ids."
         )
     return ids.astype(np.uint32)
+
+
+class _MegatronIndex(NamedTuple):
+    dtype: np.dtype
+    ends: np.ndarray  # of the documents, counted in ids and in order
+
+
+def _megatron_index(path: Path, n_bytes: int) -> _MegatronIndex | None:
+    """Read the .idx beside the .bin at `path`, which holds `n_bytes`. Returns None if it has none."""
+    index = path.with_name(f"{path.name.rpartition('.bin')[0]}.idx")
+    if not index.is_file():
+        return None
+    with index.open("rb") as file:
+        header = file.read(_IDX_HEADER.size)
+    if not header.startswith(_IDX_MAGIC):
+        return None
+    try:
+        _, _, code, n_sequences, n_edges = _IDX_HEADER.unpack(header)
+        dtype = np.dtype(_IDX_DTYPES[code])
+        lengths = np.memmap(index, "<i4", "r", _IDX_HEADER.size, n_sequences)
+        # Each sequence's offset comes between the two. A document is one sequence, or several sentences.
+        edges = np.memmap(index, "<i8", "r", _IDX_HEADER.size + 12 * n_sequences, n_edges)
+        sequence_ends = np.cumsum(lengths, dtype=np.int64)
+        ends = sequence_ends[edges[edges > 0] - 1]
+        is_whole = sequence_ends[-1] * dtype.itemsize == n_bytes
+    except (struct.error, LookupError, ValueError, OverflowError):
+        is_whole = False
+    if not is_whole:
+        raise UserError(
+            f"{index} does not describe {path.name}: one of them is truncated or damaged. Write them again."
+        )
+    return _MegatronIndex(dtype, ends)
+
+
+def _with_eos(ids: np.ndarray, start: int, index: _MegatronIndex, eos_id: int) -> np.ndarray:
+    """Add an EOS to each document that ends in `ids` without one. They begin at `start` in the file."""
+    first, last = np.searchsorted(index.ends, [start, start + len(ids)], side="right")
+    ends = np.unique(index.ends[first:last]) - start
+    return np.insert(ids, ends[ids[ends - 1] != eos_id], eos_id)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
 from tinyds.core.options import option
-from tinyds.preprocess.documents import PART_LENGTH, DocumentPart, ReadContext
+from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, Place, ReadContext
 from tinyds.preprocess.readers.streams import TextFile
 
 # None of these consumes the line end after it, so a match is final wherever the buffer happens to stop.
@@ -19,28 +19,27 @@ _SEPARATORS = {
 _ESCAPE = re.compile(r"\\(?:[nt]|f(?![a-z])|0[0-7]{0,2}|x[0-9a-fA-F]{2})")  # \frac is no form feed
 
 
-def read_text(file: TextFile, context: ReadContext) -> Iterator[DocumentPart]:
-    context.has_text_files = True
-    number = 1
-    starts_document = True
+def read_text(file: TextFile, context: ReadContext) -> Documents:
+    context.cursor.seen.add("text file")
+    place = Place(str(file.path), "document", 1)
+    first = True
     keep = True
     for text, last in _split(file.chunks(), context):
-        if starts_document:
+        if first:
             may_have_text_later = text.isspace() and not last
-            keep = may_have_text_later or context.keeps(text, str(file.path), "document", number)
+            keep = may_have_text_later or context.keeps(text, place)
         elif keep and not is_unicode(text):
             raise UserError(
-                f"{file.path}, document {number:,}: undecodable bytes, too far into a long document for it to be "
-                f"skipped. Name the file's encoding with {option('encoding')}, or make shorter documents with "
-                f"{option('separator')}."
+                f"{place}: undecodable bytes, too far into a long document for it to be skipped. Name the file's "
+                f"encoding with {option('encoding')}, or make shorter documents with {option('separator')}."
             )
         if keep:
-            yield DocumentPart(text, last)
-        elif not starts_document:
-            context.skipped_characters += len(text)
+            yield Document(text, place, fields={}, first=first, last=last)
+        elif not first:
+            context.cursor.skipped_characters += len(text)
         if last:
-            number += 1
-        starts_document = last
+            place = Place(place.name, place.unit, place.number + 1)
+        first = last
 
 
 def _split(chunks: Iterable[str], context: ReadContext) -> Iterator[tuple[str, bool]]:
@@ -55,7 +54,7 @@ def _split(chunks: Iterable[str], context: ReadContext) -> Iterator[tuple[str, b
     for chunk in itertools.chain(chunks, ["\n"]):
         *documents, buffer = pattern.split(buffer + chunk)
         if documents:
-            context.used_settings.add("separator")
+            context.cursor.seen.add("separator")
         for document in documents:
             text = document.rstrip("\n") if mid_document else document.strip("\n")
             # Nothing between two separators is an empty document, to be counted. A mere blank line is not.

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tinyds.core.options import option
-from tinyds.preprocess.documents import ReadContext
+from tinyds.preprocess.corpus import Check
+from tinyds.preprocess.documents import Document, ReadContext
 from tinyds.tokenization.vocabulary import END_OF_TEXT, Vocabulary
 
 _SEARCHED_IN_EACH_INPUT = 2_000_000  # characters
@@ -17,22 +18,21 @@ _ENDS_A_SENTENCE = re.compile(r"""[.!?。]["'”」]?\s?\Z""")
 _SEPARATOR_CODES = {"\0": r"\0", "\x1e": r"\x1e"}  # as --separator takes them
 
 
-class MarkerCheck:
+class MarkerCheck(Check):
     def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
-        self._context = context
+        super().__init__(vocabulary, context)
         self._special = set(vocabulary.special_tokens.values())
         self._document_ends = {*_SEPARATOR_CODES, END_OF_TEXT, vocabulary.eos_token, "<|end_of_text|>", "</s>", "<eos>"}
         self._counts: Counter[str] = Counter()
         self._between_documents: Counter[str] = Counter()  # of the markers that end a line or a sentence
         self._first_seen_in: dict[str, str] = {}
         self._searched = 0
-        self._input = ""
         self._searched_in_input = 0
 
-    def add(self, name: str, text: str) -> None:
-        if name != self._input:
-            self._input = name
-            self._searched_in_input = 0
+    def see(self, document: Document) -> None:
+        text = document.content
+        if document.conversation is not None or not isinstance(text, str):
+            return
         if self._searched > _SEARCHED_IN_ALL or self._searched_in_input > _SEARCHED_IN_EACH_INPUT:
             return
         self._searched += len(text)
@@ -41,23 +41,30 @@ class MarkerCheck:
             found, start = match[0], match.start()
             if found in self._special or found in _SEPARATOR_CODES or _USUAL_MARKER.fullmatch(found):
                 self._counts[found] += 1
-                self._first_seen_in.setdefault(found, name)
+                self._first_seen_in.setdefault(found, document.place.name)
                 if text.startswith("\n", match.end()) or _ENDS_A_SENTENCE.search(text, max(0, start - 3), start):
                     self._between_documents[found] += 1
 
-    def notes(self) -> Iterator[str]:
+    def finish_input(self) -> None:
+        self._searched_in_input = 0
+
+    def finish(self) -> None:
+        for note in self._notes():
+            self.context.observer.note(note)
+
+    def _notes(self) -> Iterator[str]:
         """Describe the markers. Refuse one that is nearly always placed as the end of a document would be."""
         markers = [name for name, n in self._counts.most_common() if n * _MAX_CHARACTERS_BETWEEN >= self._searched]
-        if self._context.settings.parse_special_tokens:
+        if self.context.settings.parse_special_tokens:
             markers = [marker for marker in markers if marker not in self._special]
 
         ends = [marker for marker in markers if marker in self._document_ends]
-        if ends and self._context.has_text_files:
+        if ends and "text file" in self.context.cursor.seen:
             typed = _SEPARATOR_CODES.get(ends[0], ends[0])
             problem = f"{self._first_seen_in[ends[0]]} holds {typed} inside its documents, where it is packed as text"
             way_out = f"If it stands between documents, pass {option('separator')} '{typed}' to split them there"
             if self._between_documents[ends[0]] >= max(3, 0.8 * self._counts[ends[0]]):
-                self._context.refuse("unsplit-documents", problem, way_out)
+                self.context.refuse("unsplit-documents", problem, way_out)
             else:
                 yield f"{problem}. {way_out}."
         known = [marker for marker in markers if marker in self._special]

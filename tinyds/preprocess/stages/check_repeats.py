@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import xxhash
 
-from tinyds.preprocess.documents import ReadContext
+from tinyds.preprocess.corpus import Check
+from tinyds.preprocess.documents import Document, ReadContext
+from tinyds.tokenization.vocabulary import Vocabulary
 
 REMEMBERED_DOCUMENTS = 100_000
 _SEEDS = {"train": 2, "validation": 3, "test": 4}  # what two splits share is removed, and is no repeat
@@ -22,20 +23,21 @@ class _Repeats:
     original: str = ""
 
 
-class RepeatCheck:
+class RepeatCheck(Check):
     """Samples documents by their hash, so that a copy is sampled if its original is, and memory stays flat."""
 
-    def __init__(self, context: ReadContext) -> None:
-        self._context = context
+    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
+        super().__init__(vocabulary, context)
         self._first_seen_in: dict[int, str] = {}  # by hash
         self._hash_limit = 2**64
         self._length = 0
         self._current = _Repeats("")
         self._copies: list[_Repeats] = []
 
-    def add(self, name: str, content: str | np.ndarray) -> None:
+    def see(self, document: Document) -> None:
+        name, content = document.place.name, document.content
         data = content.encode() if isinstance(content, str) else content.tobytes()
-        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[self._context.cursors.here.split])
+        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[document.split])
         if key >= self._hash_limit:
             return
         self._current.name = name
@@ -63,7 +65,7 @@ class RepeatCheck:
             self._refuse(self._copies[0])
 
     def _refuse(self, copy: _Repeats) -> None:
-        self._context.refuse(
+        self.context.refuse(
             "repeated-input",
             f"{copy.name} repeats the documents of {copy.original}",
             "Remove the duplicate, or name the files that you want with a glob",

@@ -1,23 +1,22 @@
-"""The main pass over chat data: conversations are batched, rendered, encoded, packed into blocks and written."""
+"""Encodes conversations, and packs them whole into blocks, with as little padding as it can."""
 
 import itertools
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Final
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tinyds.core.errors import UserError
 from tinyds.core.options import option
-from tinyds.data.manifest import ChatSplit
-from tinyds.preprocess.chat.blocks import in_blocks
-from tinyds.preprocess.checks.result import is_much
-from tinyds.preprocess.documents import Chat, DocumentPart, ReadContext
-from tinyds.preprocess.folder import OutputFolder, StagingState
-from tinyds.preprocess.shards import ShardWriter
+from tinyds.data.manifest import ChatManifest, ChatSplit, Manifest
+from tinyds.preprocess.documents import BAD_RECORD, Documents, Place, ReadContext
+from tinyds.preprocess.encoders.base import EncodedBatch, Encoder
+from tinyds.preprocess.folder import StagingState
+from tinyds.preprocess.stages.check_losses import is_much
 from tinyds.tokenization.chat import marks
 from tinyds.tokenization.chat.conversation import BrokenConversation, Conversation, LabelledIds, has_answer
 from tinyds.tokenization.chat.encoding import ChatEncoder, Rendered, marked
@@ -25,16 +24,27 @@ from tinyds.tokenization.chat.template import ChatTemplate, with_template
 from tinyds.tokenization.tokenizer import open_tokenizer
 from tinyds.tokenization.vocabulary import Vocabulary
 
-DTYPE: Final = "uint32"
 TOO_LONG = "overlong conversation"
 NO_ANSWER = "unanswered conversation"
-BATCH_CHARACTERS = 1 << 20
-BATCH_CONVERSATIONS = 1 << 12
 _MAX_SKIPPED_SHARE = 0.1
+_CANDIDATES = 512  # how many conversations are considered for the rest of a block
 
 
-class ChatWriter:
+class Chat(NamedTuple):
+    split: str
+    content: str | np.ndarray
+    place: Place
+    conversation: Conversation | LabelledIds
+
+
+class ConversationEncoder(Encoder[Chat]):
+    dtype = "uint32"
+    split_class = ChatSplit
+    batch_characters = 1 << 20
+    batch_items = 1 << 12
+
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None, context: ReadContext) -> None:
+        """`context` is its own, and counts the conversations that are passed over only once they are encoded."""
         self._given = vocabulary
         self._template = template
         self._context = context
@@ -45,7 +55,7 @@ class ChatWriter:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        """The tokenizer to save, once all is written. Rows of ids alone are no reason to give it a template."""
+        """Rows of ids alone are no reason to give it a template."""
         return self._with_template if self._needs_template else self._given
 
     @cached_property
@@ -67,46 +77,31 @@ class ChatWriter:
             )
         return encoder
 
-    def end_of_turn_ids(self) -> list[int]:
-        return self._encoder.end_of_turn_ids() if self._needs_template else []
+    def items(self, documents: Documents) -> Iterator[Chat]:
+        for document in documents:
+            assert document.conversation is not None
+            self._needs_template |= not isinstance(document.conversation, LabelledIds)
+            yield Chat(document.split, document.content, document.place, document.conversation)
 
-    def write(self, parts: Iterable[tuple[str, DocumentPart]], folder: OutputFolder, state: StagingState) -> None:
-        """Write the input from where `state` has got to, and save `state` after each finished shard."""
-        splits = {name: ChatSplit(**dict(split)) for name, split in state.splits.items()}
-        state.splits = dict(splits)
-        self._context.skipped = Counter(state.skipped)
-        writers = {name: ShardWriter(folder.staging, name, splits[name], DTYPE, self._block_size) for name in splits}
-        for batch in itertools.islice(self._batches(parts), state.batches, None):
-            finished_a_shard = False
-            for name, chats in batch.items():
+    def encode(self, batches: Iterable[list[Chat]], state: StagingState) -> Iterator[EncodedBatch]:
+        splits = cast(dict[str, ChatSplit], state.splits)
+        self._context.cursor.skipped = state.skipped
+        for batch in batches:
+            by_split = defaultdict(list)
+            for chat in batch:
+                by_split[chat.split].append(chat)
+            tokens = {}
+            for name, chats in by_split.items():
                 if conversations := self._usable(chats, splits[name]):
                     blocks = in_blocks(conversations, self._block_size, splits[name].tokens, self._given.eos_id)
-                    tokens = np.concatenate(list(blocks))
-                    splits[name].padding += int(np.count_nonzero(marks.has(marks.PADDING, tokens)))
-                    finished_a_shard |= writers[name].write(tokens)
-            state.batches += 1
-            state.skipped = dict(self._context.skipped)
-            if finished_a_shard:
-                folder.save_state(state, writers.values())
-        for writer in writers.values():
-            writer.finish_shard()
+                    tokens[name] = np.concatenate(list(blocks))
+                    splits[name].padding += int(np.count_nonzero(marks.has(marks.PADDING, tokens[name])))
+            yield EncodedBatch(len(batch), tokens)
         self._report(splits)
 
-    def _batches(self, parts: Iterable[tuple[str, DocumentPart]]) -> Iterator[dict[str, list[Chat]]]:
-        """Yield a bounded number of conversations at a time, by split."""
-        batch: dict[str, list[Chat]] = defaultdict(list)
-        length = count = 0
-        for split, part in parts:
-            assert part.chat
-            self._needs_template |= not isinstance(part.chat.conversation, LabelledIds)
-            batch[split].append(part.chat)
-            length += len(part.content)
-            count += 1
-            if length >= BATCH_CHARACTERS or count == BATCH_CONVERSATIONS:
-                yield batch
-                batch = defaultdict(list)
-                length = count = 0
-        yield batch
+    def manifest(self, **fields: Any) -> Manifest:
+        end_of_turn_ids = self._encoder.end_of_turn_ids() if self._needs_template else []
+        return ChatManifest(end_of_turn_ids=end_of_turn_ids, **fields)
 
     def _usable(self, chats: list[Chat], totals: ChatSplit) -> list[np.ndarray]:
         """Encode the conversations that have an answer and fit in a block, and add them to `totals`."""
@@ -149,7 +144,7 @@ class ChatWriter:
         for (chat, rendered), tokens in zip(texts, encoded, strict=True):
             yield chat, tokens, sum(len(rendered.text[start:end].encode()) for start, end in rendered.answers)
 
-    def _refuse_what_is_left_out(self, place: str, conversation: Conversation) -> None:
+    def _refuse_what_is_left_out(self, place: Place, conversation: Conversation) -> None:
         """Try the template on the first message of each role but the assistant's, and on the first tools."""
         parts = [message["role"] for message in conversation.messages if message["role"] != "assistant"]
         if conversation.tools:
@@ -161,13 +156,13 @@ class ChatWriter:
                 self._context.refuse("template-drops", problem, f"Give a {option('chat_template')} that writes them")
 
     def _skip(self, kind: str, chat: Chat, reason: str) -> None:
-        if not self._context.skipped[kind]:
+        if not self._context.cursor.skipped[kind]:
             self._context.observer.note(f"skipping {kind}s. The first, at {chat.place}, {reason}.")
-        self._context.skipped[kind] += 1
+        self._context.cursor.skipped[kind] += 1
 
     def _report(self, splits: dict[str, ChatSplit]) -> None:
         """Refuse if much of the input was left out, or if no training data is left."""
-        skipped = self._context.skipped
+        skipped = self._context.cursor.skipped
         total = skipped.total() + sum(split.documents for split in splits.values())
         reasons = {
             TOO_LONG: (
@@ -175,10 +170,10 @@ class ChatWriter:
                 f"Raise {option('block_size')}, up to the model's context",
             ),
             NO_ANSWER: ("have no answer to train on", "Check the roles, or the column of the answers"),
-            "bad record": ("cannot be rendered", f"Run without {option('skip_bad_records')} to see why"),
+            BAD_RECORD: ("cannot be rendered", f"Run without {option('skip_bad_records')} to see why"),
         }
-        if not is_much(skipped["bad record"], skipped["bad record"] / total):
-            del reasons["bad record"]
+        if not is_much(skipped[BAD_RECORD], skipped[BAD_RECORD] / total):
+            del reasons[BAD_RECORD]
         problems = [
             (f"{skipped[kind]:,} of {total:,} conversations {reason}", way_out)
             for kind, (reason, way_out) in reasons.items()
@@ -189,3 +184,45 @@ class ChatWriter:
             raise UserError(" ".join(["no conversation is left to train on:", *sentences]))
         for problem, way_out in problems:
             self._context.refuse("much-skipped", problem, way_out)
+
+
+def in_blocks(conversations: list[np.ndarray], block_size: int, written: int, pad_id: int) -> Iterator[np.ndarray]:
+    """Yield conversations and padding, to follow `written` tokens. The last block is left open for more.
+
+    Each block starts with the longest conversation left, since those are the hardest to place.
+    """
+    waiting = list(conversations)
+    room = -written % block_size
+    while waiting:
+        if not room:
+            longest = waiting.pop(max(range(len(waiting)), key=lambda index: len(waiting[index])))
+            room = block_size - len(longest)
+            yield longest
+        fitting = ((index, len(each)) for index, each in enumerate(waiting) if len(each) <= room)
+        for index in _fullest_choice(itertools.islice(fitting, _CANDIDATES if room else 0), room):
+            room -= len(waiting[index])
+            yield waiting.pop(index)
+        if waiting:
+            yield np.full(room, pad_id | marks.PADDING | marks.UNSCORED, np.uint32)
+            room = 0
+
+
+def _fullest_choice(candidates: Iterable[tuple[int, int]], room: int) -> list[int]:
+    """Of some (index, length) pairs, the indexes whose lengths come nearest to filling `room`, the last first.
+
+    This is the subset-sum problem. Bit n of `totals` says that some of the candidates so far add up to n.
+    """
+    totals = 1
+    steps = []
+    for index, length in candidates:
+        steps.append((index, length, totals))
+        totals = (totals | totals << length) & ((2 << room) - 1)
+        if totals >> room:
+            break
+    total = totals.bit_length() - 1
+    chosen = []
+    for index, length, totals_without_it in reversed(steps):
+        if not totals_without_it >> total & 1:
+            chosen.append(index)
+            total -= length
+    return chosen

@@ -4,17 +4,17 @@ The first documents are surveyed and shared out exactly, which is what gives a s
 one goes where its hash falls.
 """
 
+import dataclasses
 import statistics
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from tinyds.core.observer import Observer
-from tinyds.preprocess.cursor import Cursor
-from tinyds.preprocess.documents import PART_LENGTH, DocumentPart
+from tinyds.preprocess.corpus import Corpus, Stage
+from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, ReadContext
+from tinyds.preprocess.settings import HELD_OUT
 
 DEFAULT_FRACTION = 0.03
 # Lengths are in characters, or in ids.
@@ -34,6 +34,7 @@ class Destination(NamedTuple):
 
 Route = tuple[Destination, ...]  # only a document that is cut between splits has more than one
 _ALL_TRAIN: Route = (Destination(0, "train"),)
+_ALL_VALIDATION: Route = (Destination(0, "validation"),)
 
 
 @dataclass(frozen=True)
@@ -45,24 +46,23 @@ class HeldOutShare:
     capped: bool = False  # the default validation split, which stops growing with the corpus
 
 
-class Holdout:
-    """Decides each document's split. Creating it surveys the first of `parts`.
+class Holdout(Stage):
+    """Moves documents from the training split to those that were asked for as fractions."""
 
-    With `may_cut`, a corpus that has no document to spare gives the end of one.
-    """
+    resumes_from_cursor = True
 
-    def __init__(
-        self, shares: list[HeldOutShare], parts: Iterable[DocumentPart], observer: Observer, may_cut: bool = True
-    ) -> None:
-        self._may_cut = may_cut
-        self._shares = shares
-        self.is_mended = False  # whether outsized documents were left out of a share
-        lengths = _survey(parts) if shares else {}
+    def __init__(self, corpus: Corpus) -> None:
+        self._observer = corpus.observer
+        self._may_cut = not corpus.settings.chat  # a corpus that has no document to spare gives the end of one
+        self._shares = _shares_asked_for(corpus)
+        corpus.splits.update(share.split for share in self._shares)
+        self.spares_outsized = False  # whether some documents were too long to count towards a share
+        lengths = _survey(corpus.staged("train", corpus.begin_pass("Surveying"))) if self._shares else {}
         self._surveyed = dict.fromkeys(lengths, _ALL_TRAIN)  # by the document's hash
-        for share in shares:
-            self._allot(share, lengths, observer)
+        for share in self._shares:
+            self._allot(share, lengths)
 
-    def _allot(self, share: HeldOutShare, lengths: dict[int, int], observer: Observer) -> None:
+    def _allot(self, share: HeldOutShare, lengths: dict[int, int]) -> None:
         """Give a split whole documents, up to about its share. Failing that, give it the end of the longest."""
         in_training = [key for key in sorted(lengths) if self._surveyed[key][0].split == "train"]
         if not in_training:
@@ -73,7 +73,7 @@ class Holdout:
             spare = [key for key in spare if lengths[key] <= CAP_LENGTH]
         if not spare:
             wanted = max(2, round(_target(share, lengths)))
-            self._cut_from_end(longest, lengths[longest], share.split, wanted, observer)
+            self._cut_from_end(longest, lengths[longest], share.split, wanted)
             return
 
         chosen = _choose(spare, lengths, _target(share, lengths))
@@ -84,47 +84,55 @@ class Holdout:
         takes_too_many = len(chosen) > 2 * share.fraction * len(lengths) + slack
         if takes_too_many and 2 * sum(usual.values()) < sum(lengths.values()):
             chosen = _choose(spare, lengths, _target(share, usual))
-            self.is_mended = True
+            self.spares_outsized = True
         for key in chosen:
             self._surveyed[key] = (Destination(0, share.split),)
 
-    def _cut_from_end(self, key: int, length: int, split: str, wanted: int, observer: Observer) -> None:
+    def _cut_from_end(self, key: int, length: int, split: str, wanted: int) -> None:
         """Give `split` the last `wanted` characters or ids that a document still has in training."""
         earlier_cuts = self._surveyed[key][1:]
         end = earlier_cuts[0].start if earlier_cuts else length
         if self._may_cut and end > wanted:
             self._surveyed[key] = (*_ALL_TRAIN, Destination(end - wanted, split), *earlier_cuts)
-            observer.note(f"no whole document can be spared, so the {split} split is cut from the end of one.")
+            self._observer.note(f"no whole document can be spared, so the {split} split is cut from the end of one.")
         else:
-            observer.note(f"the corpus is too short to have a {split} split.")
+            self._observer.note(f"the corpus is too short to have a {split} split.")
 
-    def route(self, parts: Iterable[DocumentPart], here: Cursor) -> Iterator[tuple[str, DocumentPart]]:
-        """Yield each part with the name of its split. What later documents depend on is kept in `here`."""
-        if not self._shares:
-            yield from (("train", part) for part in parts)
+    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
+        if split != "train" or not self._shares:
+            yield from documents
             return
-        capped_splits = {share.split for share in self._shares if share.capped}
-        remembered = {key: (Destination(0, split),) for key, split in here.capped_documents.items()} | self._surveyed
+        memory = self.memory(context)
+        memory.setdefault("seen_length", 0)
+        memory.setdefault("capped_length", 0)
+        capped_keys = memory.setdefault("capped_keys", [])  # the hashes of the default validation split's documents
+        is_capped = any(share.capped for share in self._shares)
+        remembered = dict.fromkeys(capped_keys, _ALL_VALIDATION) | self._surveyed
         route = _ALL_TRAIN
         offset = 0  # of the part in its document
-        for part in parts:
-            if offset == 0:
+        for part in documents:
+            length = len(part.content)
+            if part.first:
                 key = _hash_of(part)
-                seen, held = here.training_length, here.capped_length
-                route = remembered.get(key) or self._draw(key, len(part.content), seen, held, len(remembered))
-                if route[0].split in capped_splits:
-                    remembered[key] = route  # the odds fall as the corpus goes on, and a duplicate must still follow
-                    here.capped_documents[key] = route[0].split
-                    here.capped_length += len(part.content)
-            here.training_length += len(part.content)
+                seen, held = memory["seen_length"], memory["capped_length"]
+                route = remembered.get(key) or self._draw(key, length, seen, held, len(remembered))
+                offset = 0
+                if is_capped and route[0].split == "validation":
+                    memory["capped_length"] += length
+                    if key not in remembered:  # the odds fall as the corpus goes on, and a duplicate must still follow
+                        remembered[key] = route
+                        capped_keys.append(key)
+            memory["seen_length"] += length
             while len(route) > 1 and route[1].start < offset + len(part.content):  # the split changes in this part
                 cut = _break_before(part.content, route[1].start - offset)
-                yield route[0].split, part._replace(content=part.content[:cut], last=True)
-                part = part._replace(content=part.content[cut:])
+                yield dataclasses.replace(part, content=part.content[:cut], last=True, split=route[0].split)
+                part.content = part.content[cut:]
+                part.first = True
                 offset += cut
                 route = route[1:]
-            yield route[0].split, part
-            offset = 0 if part.last else offset + len(part.content)
+            part.split = route[0].split
+            offset += len(part.content)
+            yield part
 
     def _draw(self, key: int, length: int, seen: int, held: int, n_remembered: int) -> Route:
         """Route a document that was not surveyed. Its hash is a point in [0, 1), where each share has a stretch."""
@@ -137,6 +145,17 @@ class Holdout:
                     return (Destination(0, share.split),)
             position -= share.fraction
         return _ALL_TRAIN
+
+
+def _shares_asked_for(corpus: Corpus) -> list[HeldOutShare]:
+    shares = []
+    for split in HELD_OUT:
+        asked = getattr(corpus.settings, split)
+        if isinstance(asked, float) and asked > 0:
+            shares.append(HeldOutShare(split, asked))
+    if corpus.settings.validation is None and "validation" not in corpus.inputs:
+        shares.append(HeldOutShare("validation", DEFAULT_FRACTION, capped=True))
+    return shares
 
 
 def _target(share: HeldOutShare, lengths: dict[int, int]) -> float:
@@ -156,7 +175,7 @@ def _choose(keys: list[int], lengths: dict[int, int], target: float) -> list[int
     return chosen or [min(keys, key=lambda key: lengths[key])]
 
 
-def _survey(parts: Iterable[DocumentPart]) -> dict[int, int]:
+def _survey(parts: Documents) -> dict[int, int]:
     """Measure the first distinct documents. Returns the length of each, by its hash."""
     lengths: dict[int, int] = {}
     key = 0
@@ -173,7 +192,7 @@ def _survey(parts: Iterable[DocumentPart]) -> dict[int, int]:
     return lengths
 
 
-def _hash_of(first_part: DocumentPart) -> int:
+def _hash_of(first_part: Document) -> int:
     """Hash a document, by as much of it as its first part is sure to hold."""
     start = first_part.content[:PART_LENGTH]
     return xxhash.xxh3_64_intdigest(start.encode() if isinstance(start, str) else start.tobytes())

@@ -1,20 +1,24 @@
 """Chooses the reader for a file."""
 
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tinyds.core.errors import UserError
 from tinyds.core.options import option
-from tinyds.preprocess.documents import DocumentPart, ReadContext
+from tinyds.preprocess.documents import Documents, ReadContext
 from tinyds.preprocess.readers.columns import column_by_name
-from tinyds.preprocess.readers.delimited import read_delimited
+from tinyds.preprocess.readers.csv_file import read_csv
 from tinyds.preprocess.readers.ids import read_id_file
-from tinyds.preprocess.readers.json_records import json_records
+from tinyds.preprocess.readers.json_file import json_records
 from tinyds.preprocess.readers.records import read_records
-from tinyds.preprocess.readers.streams import COMPRESSED_SUFFIXES, MARKED_ENCODINGS, open_bytes, open_text
+from tinyds.preprocess.readers.streams import (
+    COMPRESSED_SUFFIXES,
+    is_binary,
+    open_bytes,
+    open_text,
+    refuse_other_than_data,
+)
 from tinyds.preprocess.readers.text import read_text, unescape
 
 ID_KINDS = ("npy", "bin")
@@ -25,7 +29,7 @@ _KINDS = {
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
     **{f".{kind}": kind for kind in ("json", "csv", "tsv", *ID_KINDS)},
 }
-_ZIP_PDF_OFFICE_OR_TAR = re.compile(rb"PK\x03\x04|%PDF-\d|\xd0\xcf\x11\xe0|.{257}ustar[\x00 ]", re.DOTALL)
+_SAVE_AS_TEXT = "Unpack it, or save it as one of: UTF-8 text, JSONL, JSON, CSV, TSV, Parquet, Arrow"
 
 
 def kind_of(path: Path) -> str | None:
@@ -34,26 +38,12 @@ def kind_of(path: Path) -> str | None:
     return _KINDS.get(name.suffix.lower())
 
 
-def is_container(head: bytes) -> bool:
-    """Whether a file that begins with `head` is an archive, a PDF or an office document."""
-    return bool(_ZIP_PDF_OFFICE_OR_TAR.match(head))
-
-
-def is_binary(head: bytes) -> bool:
-    """Whether a file of unknown format that begins with `head` is something other than text."""
-    if is_container(head):
-        return True
-    return b"\0" in head[:4096] and json.detect_encoding(head) not in MARKED_ENCODINGS
-
-
-def read_file(path: Path, source: str, context: ReadContext) -> Iterator[DocumentPart]:
+def read_file(path: Path, source: str, context: ReadContext) -> Documents:
     """Read the documents of one file. `source` is what the user typed to name it, such as its folder."""
     _refuse_other_tools_shards(path)
     kind = kind_of(path)
     if kind in ID_KINDS:
         _refuse_for_chat(path, context)
-        with open_bytes(path) as content:
-            _require_ids(path, content.peek())
         return read_id_file(path, context)
     if kind in ("parquet", "arrow"):
         from tinyds.preprocess.readers.columnar import read_columnar
@@ -62,18 +52,20 @@ def read_file(path: Path, source: str, context: ReadContext) -> Iterator[Documen
     return _read_text_format(path, kind, source, context)
 
 
-def _read_text_format(path: Path, kind: str | None, source: str, context: ReadContext) -> Iterator[DocumentPart]:
+def _read_text_format(path: Path, kind: str | None, source: str, context: ReadContext) -> Documents:
     is_table = kind in ("csv", "tsv")
     with open_bytes(path, context.observer.advance) as content:
         said_to_be_text = bool(kind or context.settings.encoding or "\0" in unescape(context.settings.separator or ""))
-        _require_text(path, content.peek(), said_to_be_text)
-        with open_text(path, content, context, is_table) as file:
+        refuse_other_than_data(path, content.peek(), _SAVE_AS_TEXT)
+        if is_binary(content.peek()) and not said_to_be_text:
+            raise UserError(f"{path} is not text. {_SAVE_AS_TEXT}.")
+        with open_text(path, content, context, newline="" if is_table else "\n") as file:
             if kind is None and _starts_with_record(file.head, context):
                 kind = "jsonl"
             if is_table:
-                yield from read_delimited(file, kind == "tsv", source, context)
+                yield from read_csv(file, source, context)
             elif kind in ("json", "jsonl"):
-                yield from read_records(str(path), source, "line", json_records(file, kind, context), context)
+                yield from read_records(source, json_records(file, kind, context), context)
             else:
                 _refuse_for_chat(path, context)
                 _refuse_json_lines(path, file.head, context)
@@ -107,27 +99,6 @@ def _refuse_for_chat(path: Path, context: ReadContext) -> None:
             f"{path} has no records, so {option('chat')} cannot read conversations from it. Give JSONL, JSON, CSV, "
             "Parquet or Arrow. To mix chats with plain text, pack each on its own, and name both folders in "
             "data.path."
-        )
-
-
-def _require_data(path: Path, head: bytes) -> None:
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-
-
-def _require_ids(path: Path, head: bytes) -> None:
-    _require_data(path, head)
-    if is_container(head):
-        raise UserError(
-            f"{path} is an archive, such as torch.save and numpy.savez write. Save the ids with numpy.save."
-        )
-
-
-def _require_text(path: Path, head: bytes, said_to_be_text: bool) -> None:
-    _require_data(path, head)
-    if is_container(head) or (is_binary(head) and not said_to_be_text):
-        raise UserError(
-            f"{path} is not text. Unpack it, or save it as one of: UTF-8 text, JSONL, JSON, CSV, TSV, Parquet, Arrow."
         )
 
 

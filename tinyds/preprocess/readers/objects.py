@@ -20,9 +20,9 @@ import xxhash
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
-from tinyds.preprocess.documents import DocumentPart, Input, ReadContext
-from tinyds.preprocess.readers.columns import column_by_name
-from tinyds.preprocess.readers.formats import kind_of
+from tinyds.preprocess.documents import Documents, Input, Place, ReadContext
+from tinyds.preprocess.readers.columns import Record, column_by_name
+from tinyds.preprocess.readers.files import kind_of
 from tinyds.preprocess.readers.records import read_records
 from tinyds.preprocess.settings import PrepSettings
 
@@ -85,7 +85,7 @@ class ObjectSources(ExitStack):
         self, name: str, source: str, rows: Any, settings: PrepSettings, observer: Observer, limit: int | None
     ) -> Input:
         if _is_from_datasets(rows, "Dataset") and rows.format["type"] != "custom":  # a transform needs Python rows
-            from tinyds.preprocess.hub import read_dataset
+            from tinyds.preprocess.readers.hub import read_dataset
 
             return Input(name, partial(read_dataset, name, source, rows), version=rows._fingerprint)
 
@@ -93,7 +93,7 @@ class ObjectSources(ExitStack):
         copy = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tinyds-"))) / "items.jsonl"
         digest = xxhash.xxh3_128()
         with copy.open("wb") as file:
-            for fields in _records(name, rows, ReadContext(settings, observer, None), limit):
+            for fields in _records(name, rows, ReadContext(settings, observer), limit):
                 try:
                     line = json.dumps(fields, default=_as_json, skipkeys=True).encode() + b"\n"
                 except RecursionError:
@@ -145,11 +145,11 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else None
 
 
-def _read_copy(name: str, source: str, copy: Path, context: ReadContext) -> Iterator[DocumentPart]:
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
+def _read_copy(name: str, source: str, copy: Path, context: ReadContext) -> Documents:
+    def records() -> Iterator[Record]:
         with copy.open("rb") as file:
             for number, line in enumerate(file, 1):
                 context.observer.advance(len(line))
-                yield number, json.loads(line)
+                yield Place(name, "item", number), json.loads(line)
 
-    return read_records(name, source, "item", records(), context)
+    return read_records(source, records(), context)

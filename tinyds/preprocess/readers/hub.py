@@ -12,9 +12,10 @@ import datasets
 import huggingface_hub
 
 from tinyds.core.errors import UserError, first_line
-from tinyds.preprocess.documents import DocumentPart, Input, ReadContext
+from tinyds.preprocess.documents import Documents, Input, ReadContext
 from tinyds.preprocess.readers.columnar import batch_records, column_of
-from tinyds.preprocess.readers.records import NumberedRecord, read_records
+from tinyds.preprocess.readers.columns import Record
+from tinyds.preprocess.readers.records import read_records
 
 
 def hub_splits(source: str) -> dict[str, Input]:
@@ -40,36 +41,36 @@ def _revision(name: str) -> str | None:
     return None if Path(name).is_dir() else huggingface_hub.dataset_info(name, timeout=30).sha
 
 
-def _read_by_file(name: str, source: str, rows: Any, context: ReadContext) -> Iterator[DocumentPart]:
+def _read_by_file(name: str, source: str, rows: Any, context: ReadContext) -> Documents:
     """Read a streamed dataset from the file that the pass has reached, and save the cursor before each file."""
-    here = context.cursors.here
+    cursor = context.cursor
 
-    def numbered_through_the_dataset(records: Iterator[NumberedRecord]) -> Iterator[NumberedRecord]:
-        for _, fields in records:
-            here.row += 1
-            yield here.row, fields
+    def counted(records: Iterator[Record]) -> Iterator[Record]:
+        for record in records:
+            cursor.row += 1
+            yield record
 
-    for file in range(here.file, rows.num_shards):
-        here.file = file
-        context.save_cursor()
+    for file in range(cursor.file, rows.num_shards):
+        cursor.file = file
+        context.saved_cursors.save(cursor)
         batches = _batches(name, rows, context, file)
         first = next(batches, None)
         if first is None:
             continue
-        here.column = here.column or column_of(name, first.schema, [first], context)
-        records = numbered_through_the_dataset(batch_records(chain([first], batches), here.column, context))
-        yield from read_records(name, source, "row", records, context, here.column)
+        cursor.column = cursor.column or column_of(name, first.schema, [first], context)
+        records = batch_records(name, chain([first], batches), cursor.column, context, rows_before=cursor.row)
+        yield from read_records(source, counted(records), context, cursor.column)
 
 
-def read_dataset(name: str, source: str, rows: Any, context: ReadContext) -> Iterator[DocumentPart]:
+def read_dataset(name: str, source: str, rows: Any, context: ReadContext) -> Documents:
     """Read the documents of a `Dataset` or an `IterableDataset`."""
     batches = _batches(name, rows, context)
     first = next(batches, None)
     if first is None:
         return
     column = column_of(name, first.schema, [first], context)
-    records = batch_records(chain([first], batches), column, context)
-    yield from read_records(name, source, "row", records, context, column)
+    records = batch_records(name, chain([first], batches), column, context)
+    yield from read_records(source, records, context, column)
 
 
 def _batches(name: str, rows: Any, context: ReadContext, file: int | None = None) -> Iterator[Any]:

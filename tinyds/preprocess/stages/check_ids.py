@@ -5,7 +5,9 @@ from collections import Counter
 import numpy as np
 
 from tinyds.core.options import option
-from tinyds.preprocess.documents import PART_LENGTH, ReadContext
+from tinyds.preprocess.corpus import Check
+from tinyds.preprocess.documents import PART_LENGTH, Document
+from tinyds.tokenization.chat.conversation import LabelledIds
 from tinyds.tokenization.vocabulary import Vocabulary
 
 _ENOUGH_IDS = 200  # to judge an input by its statistics
@@ -18,17 +20,21 @@ _ENCODED_AGAIN = 4000  # ids of each input
 _MAX_SHARE_CHANGED = 0.05  # under 0.01 for a tokenizer's own ids, and mostly 0.04 to 0.7 for another's
 
 
-class IdCheck:
+class IdCheck(Check):
     """Judges each input of ids by itself: after its first million ids, so as to refuse early, and at its end."""
 
-    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
-        self._vocabulary = vocabulary
-        self._context = context
-        self._current: _IdStatistics | None = None
+    _current: "_IdStatistics | None" = None
 
-    def add(self, name: str, ids: np.ndarray, packed: bool) -> None:
+    def see(self, document: Document) -> None:
+        if isinstance(document.conversation, LabelledIds):
+            for ids in _prompts_and_answers(document.conversation):
+                self._add(document.place.name, ids, packed=False)
+        elif not isinstance(document.content, str):
+            self._add(document.place.name, document.content, document.packed)
+
+    def _add(self, name: str, ids: np.ndarray, packed: bool) -> None:
         if self._current is None:
-            self._current = _IdStatistics(name, self._vocabulary)
+            self._current = _IdStatistics(name, self.vocabulary)
         before = self._current.total
         self._current.add(ids, packed)
         if before < PART_LENGTH <= self._current.total:
@@ -46,20 +52,26 @@ class IdCheck:
                 "Remove any padding, or give the ids as rows with an attention_mask column. If they are wider than "
                 "they were read as, save them with numpy.save"
             )
-            self._context.refuse("padded-ids", problem, way_out)
+            self.context.refuse("padded-ids", problem, way_out)
         if problem := statistics.foreign_ids():
             way_out = f"Check that {option('tokenizer')} names the tokenizer that made them"
-            self._context.refuse("foreign-ids", problem, way_out)
+            self.context.refuse("foreign-ids", problem, way_out)
         separator = statistics.other_separator()
         if separator is None:
             return
         problem = f"the documents in {statistics.name} are separated by {statistics.describe(separator)} alone"
-        if separator != self._vocabulary.named_bos_id:
-            eos = statistics.describe(self._vocabulary.eos_id)
+        if separator != self.vocabulary.named_bos_id:
+            eos = statistics.describe(self.vocabulary.eos_id)
             way_out = f"End each with the EOS, or name a {option('tokenizer')} whose EOS is id {separator}"
-            self._context.refuse("other-eos", f"{problem}, and not by the EOS, {eos}", way_out)
-        elif self._context.first_time("BOS alone"):
-            self._context.observer.note(f"{problem}, which is the BOS. They are kept so, and are not counted.")
+            self.context.refuse("other-eos", f"{problem}, and not by the EOS, {eos}", way_out)
+        elif self.context.first_time("BOS alone"):
+            self.context.observer.note(f"{problem}, which is the BOS. They are kept so, and are not counted.")
+
+
+def _prompts_and_answers(row: LabelledIds) -> list[np.ndarray]:
+    """Cut a row into prompts and answers, which may have been encoded apart. Unscored ids at its end do no harm."""
+    stretches = np.split(row.ids, np.flatnonzero(np.diff(row.is_scored)) + 1)
+    return stretches if row.is_scored[-1] else stretches[:-1]
 
 
 class _IdStatistics:

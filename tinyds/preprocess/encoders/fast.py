@@ -26,7 +26,7 @@ class FastEncoderDiffers(Exception):
     """The fast encoder gave other ids than the reference, so nothing that it encoded can be trusted."""
 
 
-class Encoder:
+class BatchTokenizer:
     """Encodes batches of text, with the fast encoder where it can be used."""
 
     def __init__(self, vocabulary: Vocabulary, note: Callable[[str], None], try_fast: bool) -> None:

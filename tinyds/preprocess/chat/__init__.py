@@ -1,1 +1,0 @@
-"""Packs encoded conversations into whole blocks, and writes them."""

@@ -1,0 +1,211 @@
+"""Reads JSON a record at a time: lines, an array, objects one after another, or a list inside one object."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ijson
+
+from tinyds.core.errors import UserError, first_line
+from tinyds.core.formatting import is_unicode
+from tinyds.core.options import option
+from tinyds.preprocess.documents import MAX_RECORD_CHARACTERS, NOT_UNICODE, TOO_LARGE, Place, ReadContext
+from tinyds.preprocess.readers.columns import Record, column_by_name
+from tinyds.preprocess.readers.records import MAX_DEPTH, TOO_DEEP, is_too_deep
+from tinyds.preprocess.readers.streams import CHUNK_BYTES, TextFile, open_bytes, open_text
+
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab or control character in a string has only one meaning
+# ijson refuses the NaN that Python writes for a missing cell. A quotation mark that is placed so can only end a key.
+_PYTHONS_NAN = re.compile(r'"(?<=[^\\\s:,\[{]"):\s*(NaN|-?Infinity)')
+# It turns the first half of a surrogate pair, if that is alone, into a question mark, and fails on the second.
+_HALF_A_PAIR = re.compile(r"\\ud(?<!\\...)([89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab].....)[c-f])", re.IGNORECASE)
+_MAX_MEMBERS = 1000  # an object with more is no wrapper around a list, and a record's further keys do not matter
+
+
+def json_records(file: TextFile, kind: str, context: ReadContext) -> Iterator[Record]:
+    """Yield each record with its place. A bare string becomes a record with only a text field."""
+    values = _line_values(file, context) if _has_one_value_a_line(file.head, kind) else _item_values(file, context)
+    for place, value in values:
+        if isinstance(value, str | None):
+            yield place, {context.settings.text_column or "text": value}
+        elif not isinstance(value, dict):
+            context.bad_record(place, f"a {type(value).__name__} in place of an object or a string")
+        elif is_too_deep(value):
+            context.bad_record(place, TOO_DEEP)
+        else:
+            yield place, value
+
+
+def _has_one_value_a_line(head: str, kind: str) -> bool:
+    """Tell JSON lines by their content, since C4 and others name them `.json`."""
+    first, *rest = head.strip().replace("\r", "\n").split("\n", 1)
+    first = first.rstrip()
+    if first.startswith("["):
+        return False
+    if kind == "jsonl":
+        return first != "{"
+    return first.endswith("}") and bool(rest)
+
+
+def _line_values(file: TextFile, context: ReadContext) -> Iterator[tuple[Place, Any]]:
+    name = str(file.path)
+    for number, line in enumerate(file.lines(context), 1):
+        line = line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
+        if not line or line.isspace():
+            continue
+        place = Place(name, "line", number)
+        try:
+            value = _DECODER.decode(line.removesuffix("\n"))
+        except json.JSONDecodeError as error:
+            problem = f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno:,})"
+            context.bad_record(place, problem, length=len(line))
+        except RecursionError:
+            context.bad_record(place, TOO_DEEP, length=len(line))
+        except ValueError as error:  # such as an integer of thousands of digits
+            context.bad_record(place, f"broken JSON ({first_line(error)})", length=len(line))
+        else:
+            yield place, value
+
+
+class _Feed:
+    """Gives ijson a file's text, as the bytes that it reads rightly."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._unread = ""
+        self.room: float = math.inf  # the characters that may still be read before a record must end
+
+    def read(self, size: int) -> bytes:
+        text = self._read_through_a_comma(size)
+        if not is_unicode(text) or _HALF_A_PAIR.search(text):
+            raise ijson.JSONError(NOT_UNICODE)
+        if "NaN" in text or "Infinity" in text:
+            text = _PYTHONS_NAN.sub('": null', text)
+        return text.encode()
+
+    def _read_through_a_comma(self, size: int) -> str:
+        """Read up to a place that neither of the patterns can lie across."""
+        text, self._unread = self._unread, ""
+        while more := self._file.stream.read(size):
+            self.room -= len(more)
+            if self.room < 0:
+                raise ijson.JSONError(TOO_LARGE)
+            if "," in more:
+                before, comma, self._unread = more.rpartition(",")
+                return text + before + comma
+            text += more
+        return text
+
+
+class _Events:
+    """A file's JSON as ijson's events, within the limits on a record. Records are the values at `record_depth`."""
+
+    def __init__(self, file: TextFile, record_depth: int) -> None:
+        self._feed = _Feed(file)
+        self._record_depth = record_depth
+        self.depth = 0  # the arrays and objects that are open after the latest event
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        self._feed.room = MAX_RECORD_CHARACTERS
+        for event in ijson.basic_parse(self._feed, multiple_values=True, use_float=True, buf_size=CHUNK_BYTES // 4):
+            kind, _ = event
+            if kind in ("start_map", "start_array"):
+                self.depth += 1
+                if self.depth > MAX_DEPTH + self._record_depth:  # ijson's memory grows as the square of the depth
+                    raise ijson.JSONError(TOO_DEEP)
+            elif kind in ("end_map", "end_array"):
+                self.depth -= 1
+            if self.depth <= self._record_depth:
+                self._feed.room = MAX_RECORD_CHARACTERS
+            yield event
+
+
+def _items(file: TextFile, context: ReadContext) -> Iterator[Any]:
+    start = file.head.lstrip()[:1]
+    if start == "[":
+        return ijson.items(ijson.parse(iter(_Events(file, record_depth=1))), "item")
+    key = _list_of_records(file.path, context) if start == "{" else None
+    if key is None:
+        return ijson.items(ijson.parse(iter(_Events(file, record_depth=0))), "") if start else iter(())
+    # Choosing the list has checked the limits.
+    items = ijson.items(_Feed(file), f"{key}.item", use_float=True, buf_size=CHUNK_BYTES // 4)
+    if context.settings.text_column and column_by_name([key], context):  # as in --text-column train.text
+        return ({key: item} for item in items)
+    return items
+
+
+def _item_values(file: TextFile, context: ReadContext) -> Iterator[tuple[Place, Any]]:
+    name, number = str(file.path), 0
+    try:
+        for number, value in enumerate(_items(file, context), 1):
+            yield Place(name, "item", number), value
+    except ijson.JSONError as error:
+        problem = " ".join(str(error).partition("(right here)")[0].split())  # with the text around the fault
+        raise UserError(
+            f"{name}, after {number:,} items: {problem}. Fix or download the file again. Only JSON lines (.jsonl) "
+            "can be read past a broken record."
+        ) from None
+
+
+@dataclass
+class _Member:
+    """What one member of a file's outer object holds."""
+
+    characters: int = 0  # in its strings, at any depth
+    is_list: bool = False
+    keys: dict[str, None] = field(default_factory=dict)  # of its items
+
+
+def _list_of_records(path: Path, context: ReadContext) -> str | None:
+    """Choose the list that holds the documents, in a file such as {"data": [...]}. None if its objects are records."""
+    if path not in context.layouts:
+        context.layouts[path] = _members_of(path, context)
+    members: dict[str, _Member] = context.layouts[path]
+    lists = [key for key, member in members.items() if member.is_list and (member.keys or member.characters)]
+    with_text = [key for key in lists if column_by_name(members[key].keys, context) is not None]
+    named = column_by_name(members, context)
+    if named is not None:
+        holds_turns = context.settings.chat and named not in with_text
+        return named if named in lists and not holds_turns else None
+    if len(with_text) > 1:
+        first, second = with_text[:2]
+        raise UserError(
+            f'{path} has documents in "{second[:60]}" as well as in "{first[:60]}". Choose one, as in '
+            f"{option('text_column')} {shlex.quote(f'{first[:60]}.{column_by_name(members[first].keys, context)}')}."
+        )
+    if with_text:
+        (chosen,) = with_text
+    else:
+        chosen = max(members, key=lambda key: members[key].characters, default="")
+        large = [key for key in lists if 2 * members[key].characters > members[chosen].characters]
+        if large != [chosen] or context.settings.text_column:
+            return None
+    if others := [key for key in lists if key != chosen]:
+        context.observer.note(f'reading the list "{chosen[:60]}", and not "{others[0][:60]}".')
+    return chosen
+
+
+def _members_of(path: Path, context: ReadContext) -> dict[str, _Member]:
+    """Go through a file that begins with an object. If it is not that one object alone, it has no members."""
+    members: dict[str, _Member] = {}
+    member = _Member()
+    with open_bytes(path) as content, open_text(path, content, context) as file:
+        events = _Events(file, record_depth=2)
+        for kind, value in events:
+            if kind == "string":
+                member.characters += len(value)
+            elif kind == "map_key" and events.depth == 3 and len(member.keys) < _MAX_MEMBERS:
+                member.keys[value] = None
+            elif kind == "map_key" and events.depth == 1:
+                member = members[value] = _Member()
+            elif kind == "start_array" and events.depth == 2:
+                member.is_list = True
+            is_second_object = kind == "start_map" and events.depth == 1 and members
+            if is_second_object or len(members) > _MAX_MEMBERS:
+                return {}
+    return members
