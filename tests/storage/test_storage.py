@@ -17,6 +17,7 @@ from support.store import KEY_ID, SECRET, TOKEN, whole_folders
 import tinyds
 from tinyds import UserError
 from tinyds.data.packed import PackedFolder
+from tinyds.runs.settings_files import SettingsFiles
 from tinyds.runs.stored import RunOutput
 from tinyds.storage import lease
 from tinyds.storage.bucket import PART_BYTES, Bucket, StoreError
@@ -197,6 +198,34 @@ def test_the_stores_log_keeps_its_rows_when_the_cache_loses_them(store):
         output.wait()
         (output.path / "metrics.jsonl").write_text("".join([rows[0], rows[1][:9], *rows[4:]]))
     assert store.objects()["run/metrics.jsonl"].decode() == "".join(rows)
+
+
+def test_a_jobs_own_uploads_outlast_damage_to_its_cache_before_any_checkpoint(store):
+    rows = [f'{{"step": {step}, "train/loss": 1.5}}\n' for step in range(1, 7)]
+    with (output := output_at(store)).opened("in use"):
+        (output.path / "trackers").mkdir()
+        (output.path / "trackers/wandb.json").write_text('{"id": "a"}')
+        (output.path / "metrics.jsonl").write_text("".join(rows[:4]))
+        SettingsFiles(output.path / "config.yaml", output.path / "ds_config.json").write("a: 1\n", "")
+        output.wait()
+        before = store.objects("run/")
+        (output.path / "trackers/wandb.json").write_text("{}")
+        (output.path / "metrics.jsonl").write_text("".join(rows[4:]))
+        (output.path / "config.yaml").write_bytes(before["config.yaml"] + b"\0\0")
+    after = store.objects("run/")
+    assert after["metrics.jsonl"].decode() == "".join(rows)
+    assert all(after[name] == before[name] for name in ("config.yaml", "trackers/wandb.json"))
+
+
+def test_each_jobs_settings_reach_the_store_with_no_warning(store):
+    said = []
+    for job, ds_config in enumerate(['{"stage": 2}', '{"stage": 1}', "", '{"stage": 3}']):
+        with (output := output_at(store, said)).opened("in use"):
+            (output.path / ".tinyds-run").write_text(f"job {job}")
+            SettingsFiles(output.path / "config.yaml", output.path / "ds_config.json").write(f"a: {job}\n", ds_config)
+        assert store.objects("run/").get("ds_config.json", b"").decode() == ds_config
+        assert store.objects("run/")["config.yaml"].endswith(f"a: {job}\n".encode())
+    assert not said
 
 
 def test_a_slow_part_that_fails_is_tried_again(store, monkeypatch):

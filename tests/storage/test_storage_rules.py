@@ -166,7 +166,7 @@ class Model:
 
     def check_the_files(self, files):
         """Damage to the cache may reach what is new in a log, and never what the store already had."""
-        for name in files.keys() & self.files.keys() - {".tinyds-lease"}:
+        for name in files.keys() & self.files.keys() - {".tinyds-lease", ".tinyds-run"}:
             if name.startswith("tensorboard/"):
                 assert files[name].startswith(self.files[name])
             elif name != "metrics.jsonl":  # whose rows are checked above

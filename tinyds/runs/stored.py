@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,6 +39,7 @@ class RunOutput(OutputKind):
     folders = re.compile(r"checkpoints/step-\d{8,}/|final/")
     commit_file = CHECKSUMS
     logs = re.compile(rf"{_SETTINGS_AND_METRICS}|{_LOGS}")
+    appended = re.compile(r"metrics\.jsonl|tensorboard/.+")
     results = ("eval_results.json", "test_results.json", "train_results.json")
     results_are_of = "final/"
 
@@ -64,22 +66,32 @@ class RunOutput(OutputKind):
             store.delete(name)
         store.remove(folder, names)
 
-    def merge(self, store: Store, name: str, stored: bytes, local: bytes) -> bytes:
+    def merge(self, store: Store, name: str, stored: bytes, local: bytes, is_this_jobs: bool) -> bytes:
         """Take from the cache only what a job can have written: new rows and events, or a whole new version."""
         if name == "metrics.jsonl":
-            return _merge_rows(stored, local, newest_step=max(_checkpoint_folders(store), default=-1))
-        if name.startswith("tensorboard/"):  # an event file is only ever appended to
+            # An earlier job's steps after the newest checkpoint are run again.
+            settled_step = math.inf if is_this_jobs else max(_checkpoint_folders(store), default=-1)
+            return _merge_rows(stored, local, settled_step)
+        if self.appended.fullmatch(name):
             return stored + local[len(stored) :]
-        return local if self._is_new_version(store, name, local) else stored
+        if not self._is_new_version(store, name, local):
+            return stored
+        if name == "config.yaml" and "ds_config.json" in store.names:
+            ds_config = store.read("ds_config.json")
+            if is_ds_config_intact(ds_config, stored) and not is_ds_config_intact(ds_config, local):
+                store.delete("ds_config.json")  # it went with the old settings. Any new one is uploaded next
+        return local
 
     def _is_new_version(self, store: Store, name: str, content: bytes) -> bool:
         if name == "config.yaml":
             return is_config_intact(content)
-        if name == "ds_config.json":  # config.yaml has its checksum, and is uploaded before it
-            return "config.yaml" in store.names and is_ds_config_intact(content, store.read("config.yaml"))
         if name in self.results:  # a finished run's results change only with its final model: see `make_way`
             return _finished_step(store) is None
-        return name.startswith(("trackers/", "profile/")) and _is_json(content)
+        if name.startswith("trackers/"):
+            return "id" in _json_object(content)
+        if name.startswith("profile/"):
+            return bool(_json_object(content))
+        return name == ".tinyds-run"  # which each job writes, and whose content means nothing to the next
 
     def prune(self, store: Store) -> None:
         """Choose among the checkpoints that the store has, so that those which are only in the cache count for none."""
@@ -107,12 +119,12 @@ def _checkpoint_folders(store: Store) -> dict[int, str]:
     return {int(step[1]): folder for folder in store.commit_markers if (step := re.search(r"step-(\d+)", folder))}
 
 
-def _merge_rows(stored: bytes, local: bytes, newest_step: int) -> bytes:
-    """Keep the stored rows of metrics.jsonl up to the newest stored checkpoint. Later steps may have been run again."""
-    settled = {step: row for step, row in _rows_by_step(stored).items() if step <= newest_step}
+def _merge_rows(stored: bytes, local: bytes, settled_step: float) -> bytes:
+    """Join two versions of metrics.jsonl. Up to `settled_step`, the stored rows stay as they are."""
+    settled = {step: row for step, row in _rows_by_step(stored).items() if step <= settled_step}
     rows = _rows_by_step(local)
-    if newest_step in rows and newest_step in settled:  # the last step's evaluation comes after its save
-        settled[newest_step] = rows[newest_step] | settled[newest_step]
+    if (last := max(settled, default=-1)) in rows:  # the last step's evaluation comes after its save
+        settled[last] = rows[last] | settled[last]
     return "".join(f"{to_json(row)}\n" for _, row in sorted((rows | settled).items())).encode()
 
 
@@ -121,12 +133,11 @@ def _rows_by_step(log: bytes) -> dict[int, dict[str, Any]]:
     return {row["step"]: row for row in filter(None, map(parse_row, lines))}
 
 
-def _is_json(content: bytes) -> bool:
+def _json_object(content: bytes) -> dict[str, Any]:
     try:
-        json.loads(content)
-    except ValueError:
-        return False
-    return True
+        return dict(json.loads(content))
+    except (ValueError, TypeError):
+        return {}
 
 
 def _finished_step(store: Store) -> int | None:

@@ -31,6 +31,7 @@ class OutputKind(ABC):
     folders: re.Pattern[str]  # matches the folder at the start of a name, for folders that are uploaded as a whole
     commit_file: str  # the file of such a folder that has the others' checksums. It is uploaded last
     logs: re.Pattern[str] | None = None  # files that are uploaded whenever they have changed
+    appended: re.Pattern[str] | None = None  # those of them that only ever grow
     results: tuple[str, ...] = ()  # files that are uploaded, in this order, once the store has the folder below
     results_are_of = ""
 
@@ -49,8 +50,11 @@ class OutputKind(ABC):
     def prune(self, store: "Store") -> None:  # noqa: B027 (most kinds prune nothing)
         """Remove what the job has decided that it no longer needs."""
 
-    def merge(self, store: "Store", name: str, stored: bytes, local: bytes) -> bytes:
-        """Choose the content of a stored log or result that differs in the cache, where it may have been damaged."""
+    def merge(self, store: "Store", name: str, stored: bytes, local: bytes, is_this_jobs: bool) -> bytes:
+        """Choose the content of a stored log or result that differs in the cache, where it may have been damaged.
+
+        `is_this_jobs` says whether the stored version is one that the running job wrote.
+        """
         return stored
 
     def folder_of(self, name: str) -> str | None:

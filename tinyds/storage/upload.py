@@ -114,6 +114,7 @@ class Uploader:
             (self._path / name).unlink(missing_ok=True)
         remove_empty_folders(self._path)
         self.damaged.clear()
+        self._last_uploads.clear()  # so far they were of the last job's files
         return aside if unsent else None
 
     def _has_been_stored(self, name: str) -> bool:
@@ -192,7 +193,7 @@ class Uploader:
                 stamps.record(path, self._mirror.objects[name].etag, status)
             if stored.startswith(local):
                 return
-            content = self._kind.merge(self._store, name, stored, local)
+            content = self._kind.merge(self._store, name, stored, local, is_this_jobs=name in self._last_uploads)
             if content == stored:
                 return
         etag = self._store.put(name, BytesIO(content), len(content))
@@ -202,9 +203,10 @@ class Uploader:
             stamps.record(path, etag, status)
 
     def _only_grew(self, name: str, content: bytes) -> bool:
-        """Whether a file starts with what this job last uploaded, which saves reading the store's copy."""
+        """Whether a log starts with what this job last uploaded, which saves reading the store's copy."""
         length, digest = self._last_uploads.get(name, (0, None))
-        return _digest(content[:length]) == digest
+        is_appended_to = bool(self._kind.appended and self._kind.appended.fullmatch(name))
+        return is_appended_to and _digest(content[:length]) == digest
 
     def _scan(self) -> set[str]:
         """The names of the local files, from a moment at which nothing was being renamed."""
