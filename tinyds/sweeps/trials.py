@@ -246,7 +246,9 @@ def _earlier_defaults(changed: list[ChangedDefault], arguments: TrainArguments, 
     """The values with which a trial that starts now matches those that an earlier release began."""
     plan = make_plan(arguments.loaded(), machine)
     today = _learning_values(plan.as_settings(), plan.model.identity())
-    values = {each.key: each.before for each in changed if today.get(each.key) == each.now}
+    # A model's defaults were constants, while a learning rate may have followed the size that is swept.
+    values = {each.key: each.before for each in changed if each.key.startswith("model.")}
+    values |= {each.key: each.before for each in changed if today.get(each.key) == each.now}
     if unknown := sorted({each.key for each in changed} - values.keys()):
         _refuse_to_rank(f"the default of {unknown[0]} has changed since the sweep's other trials began", plan)
     return values
