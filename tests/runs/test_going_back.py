@@ -71,6 +71,8 @@ def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data,
         assert "--allow diverged" in cli("export", ruined, "--out", tmp_path / "out")[2]
     tinyds.export(checkpoint(run, 15), tmp_path / "sound")
     assert "diverged at step 17" in (tinyds.export(run, tmp_path / "out", allow="diverged") / "README.md").read_text()
+    assert "--allow diverged" in cli("export", tmp_path / "out", "--out", tmp_path / "again")[2]
+    assert "diverged" in cli("eval", tmp_path / "copy", "--data", data)[2]
 
     status, output, errors = cli(*suggested_arguments(errors))
     tinyds.train(settings(data, tmp_path / "calm", **common))

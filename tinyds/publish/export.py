@@ -21,6 +21,7 @@ from tinyds.models.folder import config_json
 from tinyds.models.own.saved import record_in, source_files_in
 from tinyds.models.pretrained import StoredWeights, load_pretrained
 from tinyds.publish.model_card import model_card
+from tinyds.runs.checkpoint import DIVERGENCE
 from tinyds.runs.locate import divergence_behind, locate_model
 from tinyds.runs.model_tokenizer import files_of_model
 
@@ -65,6 +66,8 @@ def export(
             gguf.write(partial / "model.gguf", guard)
         state = _write_own(source, dtype, partial) if is_own else _write_stock(source, dtype, partial, guard)
         write_files(partial, tokenizer_files)
+        if divergence:
+            write_files(partial, {DIVERGENCE: divergence.model_dump_json().encode()})
         if pth:
             with (partial / "model.pth").open("wb") as file:  # given a path, torch would not say why a write failed
                 torch.save(state, file)
@@ -88,6 +91,7 @@ def refuse_a_stock_type(fields: Mapping[str, Any], guard: Guard) -> None:
 def refuse_to_publish(source_files: Collection[str], guard: Guard) -> None:
     if source_files:
         problem = f"pushing this model publishes its source: {', '.join(sorted(source_files))}"
+        problem += ", and its arguments in config.json"
         guard.refuse("publish-source", problem, "Check that those files hold nothing private")
 
 

@@ -22,6 +22,13 @@ def locate_model(model: str | Path, best: bool = False) -> str:
     A run stands for its final model, or else for its newest intact checkpoint. With `best`, it stands for the
     checkpoint with the lowest validation loss. Whatever tinyds wrote is verified first.
     """
+    located = _locate(model, best)
+    if divergence := divergence_behind(located):
+        console.warn(f"{located} is from after its run diverged, at step {divergence.step:,}.")
+    return located
+
+
+def _locate(model: str | Path, best: bool) -> str:
     path = _local(model, "a run folder, a checkpoint or a transformers folder")
     run = RunFolder(path)
     if best and not run.is_run:
@@ -62,12 +69,6 @@ def _damage_to_final(final: FinalModel) -> str | None:
 
 
 def _latest_of(run: RunFolder) -> Path:
-    watch = run.progress().loss_watch
-    if watch.divergence and watch.has_diverged:
-        console.warn(
-            f"{run.path} diverged at step {watch.divergence.step:,}, and its latest model is from after that. "
-            "`tinyds inspect` lists its checkpoints."
-        )
     steps = run.checkpoints.steps()
     finished_at = run.finished_at()
     if finished_at and finished_at >= max(steps, default=0):
