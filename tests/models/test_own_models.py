@@ -14,7 +14,7 @@ from support import faults, own_models, reference
 from support.cases import slow
 from support.jobs import ROOT, Job
 from support.runs import ENGINES, TINY_MODEL, checkpoint, curve, saved_steps, settings, start, words
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import tinyds
 
@@ -255,6 +255,10 @@ def test_a_subclass_starts_from_stock_weights_and_its_export_opens_in_transforme
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
         loaded = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
+        assert loaded.config.model_type == "llama" and AutoTokenizer.from_pretrained(out).eos_token
+        for folder in (out, tmp_path / "run/final"):  # and never as a stock Llama
+            with pytest.raises(ValueError, match="trust_remote_code"):
+                AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
     expected = reference.split_loss(loaded, reference.tokens_of(data, "validation"), 32)
     assert cli("eval", out, "--data", data)[0] == 2
     assert tinyds.evaluate(out, data=data, trust_remote_code=True)["loss"] == approx(expected)
@@ -276,6 +280,7 @@ def test_a_class_that_the_program_registered_trains_by_its_model_type(data, tmp_
     AutoConfig.register("halved", HalvedConfig)
     AutoModelForCausalLM.register(HalvedConfig, Halved)
     result = tinyds.train(settings(data, tmp_path, max_steps=2, **{"model.model_type": "halved"}))
+    assert type(AutoModelForCausalLM.from_pretrained(result.model)) is Halved
     assert tinyds.evaluate(tmp_path)["loss"] == approx(result.results["eval"]["loss"])
 
 

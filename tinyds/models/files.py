@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from tinyds.config.reading import read_mapping
 from tinyds.core.allow import Guard
@@ -15,6 +16,7 @@ from tinyds.core.options import option
 # A run puts this before the model_type of a stock class that the user's code has changed. Otherwise from_pretrained
 # would open its checkpoints as the stock class, without those changes.
 CHANGED_TYPE_PREFIX = "changed_"
+CHANGED_CONFIG_MODULE = "configuration_changed"  # with which transformers reads that config, if it may run code
 
 _ARCHAI = {
     "arch_type": "model_type",
@@ -33,8 +35,7 @@ def config_file_of(name: str) -> dict[str, Any]:
     is_hub_name = not path.exists() and path.suffix != ".json" and len(path.parts) <= 2 and not path.is_absolute()
     if not is_hub_name:
         fields = PreTrainedConfig._decode_special_floats(read_mapping(path))  # transformers' way to store infinity
-        if isinstance(fields.get("model_type"), str):
-            fields["model_type"] = fields["model_type"].removeprefix(CHANGED_TYPE_PREFIX)
+        fields = _with_the_stock_type(fields)
         return {_ARCHAI.get(key, key): value for key, value in fields.items()} if "arch_type" in fields else fields
     try:
         fields, _ = PreTrainedConfig.get_config_dict(name)
@@ -42,6 +43,16 @@ def config_file_of(name: str) -> dict[str, Any]:
         raise UserError(
             f"{name} is not a file or folder here, nor a model on the Hub ({first_line(error)})."
         ) from error
+    return _with_the_stock_type(fields)
+
+
+def _with_the_stock_type(fields: dict[str, Any]) -> dict[str, Any]:
+    """Undo `folder.own_config_files`."""
+    if str(fields.get("model_type")).startswith(CHANGED_TYPE_PREFIX):
+        fields["model_type"] = fields["model_type"].removeprefix(CHANGED_TYPE_PREFIX)
+        auto_map = fields.get("auto_map", {})
+        if auto_map.get("AutoConfig", "").startswith(CHANGED_CONFIG_MODULE):
+            del auto_map["AutoConfig"]
     return fields
 
 
@@ -53,7 +64,7 @@ def own_class_of(name: str) -> str | None:
 
 def opens_as_stock(fields: Mapping[str, Any]) -> bool:
     """Whether transformers knows no class for a config.json but one of its own."""
-    return fields.get("model_type") in CONFIG_MAPPING and "auto_map" not in fields
+    return fields.get("model_type") in CONFIG_MAPPING_NAMES and "auto_map" not in fields
 
 
 def needs_trust(source: str, what: str) -> str:

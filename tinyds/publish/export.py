@@ -17,7 +17,7 @@ from tinyds.core.files import write_files
 from tinyds.core.locks import LockHeld, locked
 from tinyds.core.options import option
 from tinyds.models.files import config_file_of, opens_as_stock, own_class_of
-from tinyds.models.folder import config_json
+from tinyds.models.folder import config_json, own_config_files
 from tinyds.models.own.saved import record_in, source_files_in
 from tinyds.models.pretrained import StoredWeights, load_pretrained
 from tinyds.publish.model_card import model_card
@@ -84,7 +84,7 @@ def refuse_a_stock_type(fields: Mapping[str, Any], guard: Guard) -> None:
             "stock-class",
             f"from_pretrained would open this export as a stock {fields['model_type']}, without any change that your "
             "code makes to one",
-            "Make the model a subclass of transformers' class, in a file of its own",
+            "Set model.module to a subclass of transformers' class, in a file of its own",
         )
 
 
@@ -123,8 +123,10 @@ def _write_own(source: str, dtype: str, folder: Path) -> dict[str, torch.Tensor]
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
     fields = config_file_of(source) | {"dtype": dtype}
     card = model_card(", ".join(map(str, fields.get("architectures") or ["A model"])), source, record_in(source))
-    config = json.dumps(fields, indent=2, sort_keys=True)
-    write_files(folder, source_files_in(source) | {"config.json": config.encode(), "README.md": card.encode()})
+    config = own_config_files(fields)
+    if opens_as_stock(fields):  # which the user has allowed
+        config = {"config.json": json.dumps(fields, indent=2, sort_keys=True).encode()}
+    write_files(folder, source_files_in(source) | config | {"README.md": card.encode()})
     return state
 
 
