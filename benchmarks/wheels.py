@@ -6,7 +6,7 @@ which cannot be imported without these.
 
 import argparse
 import atexit
-import importlib.util
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -17,8 +17,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "wheels"
-# Each is imported under the name that its wheel has. tests/benchmarks/test_card.py keeps the list current.
-PACKAGES = ("annotated_types", "deepspeed", "hjson", "pydantic", "pydantic_core", "typing_inspection")
+# By the names of their wheels. tests/benchmarks/test_card.py keeps the list current.
+PACKAGES = (
+    *("annotated_types", "deepspeed", "hjson", "pydantic", "pydantic_core", "typing_inspection"),
+    *("backports_zstd", "ijson", "isal", "ruamel_yaml", "xopen", "zlib_ng"),
+)
 _SOURCE_ONLY = "deepspeed"  # whose wheel is built here, and is pure Python
 
 
@@ -41,7 +44,7 @@ def gather(python_version: str, platform: str) -> None:
 
 def use_where_not_installed() -> None:
     """Let this process, and those that it starts, import from their wheels any of PACKAGES that are missing."""
-    missing = [name for name in PACKAGES if not importlib.util.find_spec(name)]
+    missing = [name for name in PACKAGES if not _is_installed(name)]
     if not missing:
         return
     unpacked = tempfile.mkdtemp(prefix="tinyds-wheels-")
@@ -50,6 +53,10 @@ def use_where_not_installed() -> None:
         shutil.unpack_archive(_usable_wheel(name), unpacked, "zip")
     sys.path.insert(0, unpacked)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [unpacked, os.environ.get("PYTHONPATH")]))
+
+
+def _is_installed(name: str) -> bool:
+    return any(importlib.metadata.distributions(name=name))
 
 
 def _wheels_of(name: str) -> list[Path]:

@@ -64,6 +64,11 @@ def test_a_field_of_the_models_config_is_handed_over_unharmed(typed):
     assert json.dumps(values) == '[15.0, 15, 100, "64", 50000.0]'
 
 
+def test_a_bare_yes_or_no_is_a_switch_and_a_date_is_text(typed):
+    values = [typed("model.some_field", text) for text in ("no", "Yes", "off", "'no'", "2024-01-31")]
+    assert values == [False, True, False, "no", "2024-01-31"]
+
+
 def test_trainers_keys_take_numbers_and_switches_as_strings():
     given = {"warmup_ratio": "0.1", "max_steps": "-1", "bf16": "true", "label_smoothing_factor": "0.0"}
     training = load_config(overrides={"training": given}).settings.training

@@ -26,7 +26,7 @@ def with_requirements(names, but=()):
     """The installed distributions of these names, and all that they require, by the names that wheels have."""
     found, waiting = {}, list(names)
     while waiting:
-        name = waiting.pop().lower().replace("-", "_")
+        name = waiting.pop().lower().replace("-", "_").replace(".", "_")
         if name not in found and name not in but:
             found[name] = importlib.metadata.distribution(name)
             requirements = map(Requirement, found[name].requires or ())

@@ -10,12 +10,17 @@ from typing import Any
 
 import hjson
 import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from tinyds.core.errors import UserError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # after YAML's aliases are expanded
 _TAG = "tag:yaml.org,2002:"
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 _COMMENT_KEY = re.compile(r"[_#/$]|(\w+_)?(comments?|description|notes?|remarks?)(_?\d+)?$", re.IGNORECASE)
 # A config copied from a web page is spaced with no-break spaces. One between two words belongs to the text.
 _LAYOUT_NO_BREAK_SPACE = re.compile(r"(?<!\w)\xa0|\xa0(?=[\s#/,\]}]|$)")
@@ -27,7 +32,7 @@ def is_comment(key: Any) -> bool:
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Build a mapping, refusing a repeated key where the parsers would silently keep the last."""
+    """Build a mapping, refusing a repeated key where JSON's parsers would silently keep the last."""
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping and not is_comment(key):
@@ -36,34 +41,16 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return super().construct_mapping(node, deep)
+class _Constructor(SafeConstructor):
+    """YAML 1.2, in which 6e-4, 0100 and 12:30 are what they look like, with two changes."""
 
-    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
-        """Read a number in decimal. YAML 1.1 reads 0100 as octal, and 12:30 in base 60."""
-        if ":" in node.value:
-            return str(node.value)
-        if node.tag == f"{_TAG}float":
-            return self.construct_yaml_float(node)
-        digits = node.value.replace("_", "")
-        return int(digits) if digits.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+    def construct_text(self, node: ScalarNode) -> str | bool:
+        """Read a bare yes or no as a switch, as PyYAML does, and a date such as a run's name as text."""
+        return _SWITCHES.get(node.value.lower(), node.value) if node.style is None else node.value
 
 
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-for _yaml_class in (_Loader, _Dumper):  # PyYAML alone takes 6e-4 and 089 for strings
-    _yaml_class.add_implicit_resolver(
-        f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-    )
-    _yaml_class.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?0[0-9_]+$"), list("-+0"))
-_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
-_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
-# A value such as 2024-01-31 stays a string, as a run's name should.
-_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
+_Constructor.add_constructor(f"{_TAG}str", _Constructor.construct_text)
+_Constructor.add_constructor(f"{_TAG}timestamp", _Constructor.construct_text)
 
 
 def parse_yaml(text: str, text_keys: Collection[str] = (), key: str = "") -> Any:
@@ -71,43 +58,45 @@ def parse_yaml(text: str, text_keys: Collection[str] = (), key: str = "") -> Any
 
     What stands at one of the dotted `text_keys` stays as typed, so that 007 is not 7. `key` is that of the whole text.
     """
+    parser = YAML(typ="safe", pure=True)
+    parser.Constructor = _Constructor
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
+        root = parser.compose(text)
         if root is None:
             return None
         _keep_as_typed(root, key, text_keys)
-        value = loader.construct_document(root)
-    except yaml.MarkedYAMLError as error:
+        value = parser.constructor.construct_document(root)
+    except MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
         raise ValueError(f"{line}{error.problem}{hint}") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (YAMLError, RecursionError) as error:
         raise ValueError(first_line(error)) from error
     _refuse_huge_expansion(value)
     return value
 
 
-def _keep_as_typed(node: yaml.Node, key: str, text_keys: Collection[str]) -> None:
-    """Tag as strings the value of each text key, the items of its list, or the keys of its mapping."""
+def _keep_as_typed(node: Node, key: str, text_keys: Collection[str]) -> None:
+    """Put in quotes the value of each text key, the items of its list, or the keys of its mapping."""
     if key in text_keys:
         for scalar in _text_scalars(node):
             scalar.tag = f"{_TAG}str"
-    elif isinstance(node, yaml.MappingNode):
+            scalar.style = '"'
+    elif isinstance(node, MappingNode):
         for name, value in node.value:
             path = f"{key}.{name.value}" if key else str(name.value)
             if any(f"{text_key}.".startswith(f"{path}.") for text_key in text_keys):
                 _keep_as_typed(value, path, text_keys)
 
 
-def _text_scalars(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.SequenceNode):
+def _text_scalars(node: Node) -> list[ScalarNode]:
+    if isinstance(node, SequenceNode):
         candidates = node.value
-    elif isinstance(node, yaml.MappingNode):
+    elif isinstance(node, MappingNode):
         candidates = [name for name, _ in node.value if name.tag != f"{_TAG}merge"]
     else:
         candidates = [] if node.tag == f"{_TAG}null" else [node]
-    return [each for each in candidates if isinstance(each, yaml.ScalarNode)]
+    return [each for each in candidates if isinstance(each, ScalarNode)]
 
 
 def _refuse_huge_expansion(value: Any) -> None:
@@ -122,6 +111,13 @@ def _refuse_huge_expansion(value: Any) -> None:
         elif isinstance(item, list):
             unseen.extend(item)
     raise ValueError(f"it expands to more than {MAX_VALUES:,} values")
+
+
+class _Dumper(yaml.SafeDumper):
+    """PyYAML writes numbers as every reader takes them, and here it also quotes what YAML 1.2 would take for one."""
+
+
+_Dumper.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?[\d.][\d._oeE+-]*$"), list("-+0123456789."))
 
 
 def to_yaml(value: Any) -> str:
