@@ -53,7 +53,9 @@ def test_the_gpu_tests_collect_there_too(rented):
 
 def test_the_wheels_are_all_that_training_requires_beyond_the_image():
     in_the_image = with_requirements(IMAGE, but=wheels.PACKAGES)
-    assert with_requirements(["deepspeed", "ijson", "ruamel.yaml", "xopen"]).keys() - in_the_image.keys() == set(wheels.PACKAGES)
+    assert with_requirements(["deepspeed", "ijson", "ruamel.yaml", "xopen"]).keys() - in_the_image.keys() == set(
+        wheels.PACKAGES
+    )
     assert all(f"`{name}`" in (ROOT / "docs/gpu.md").read_text() for name in IMAGE)
 
 

@@ -12,8 +12,8 @@ from support.runs import curve, settings, start, words
 import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.models.spec import ModelSpec
-from tinyds.planning.layout import LIBRARIES_BYTES
 from tinyds.planning.make import make_plan
+from tinyds.planning.workload import LIBRARIES_BYTES
 from tinyds.runtime.hardware import Machine
 from tinyds.trainer import dry_run, summary
 

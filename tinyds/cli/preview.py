@@ -8,14 +8,16 @@ import torch
 from tinyds.config.schema import TrainingSettings
 from tinyds.core import console, formatting
 from tinyds.core.formatting import shown
-from tinyds.planning import estimate, fitting
+from tinyds.engines.layouts import Layout, layouts_of
+from tinyds.planning import estimate
 from tinyds.planning.checks import too_little_data
-from tinyds.planning.layout import ENGINES, Layout
 from tinyds.planning.plan import Plan
+from tinyds.planning.workload import fit
 from tinyds.runs.locate import state_so_far
 from tinyds.runtime.hardware import Machine
 from tinyds.trainer import resume, summary
 
+_ENGINES = ("ddp", "z1", "z2", "z3", "z2_offload", "z3_offload", "fsdp")
 _RANKS_PER_NODE = 8
 _GPU_BYTES = 80 * 10**9
 
@@ -35,9 +37,9 @@ def machine_to_plan_for(ranks: int, gpu: bool, gpu_gigabytes: float | None) -> M
 def _layouts(plan: Plan, training: TrainingSettings) -> dict[str, Layout]:
     """The layout that each engine would choose for the plan's micro-batch."""
     layouts = {}
-    for engine in ENGINES:
-        allowed = fitting.layouts_of(engine, training, plan.machine)
-        layouts[engine], _ = fitting.fit(plan.workload, allowed, [plan.batch], plan.machine)
+    for engine in _ENGINES:
+        allowed = layouts_of(engine, training, plan.machine)
+        layouts[engine], _ = fit(plan.workload, allowed, [plan.batch], plan.machine)
     return layouts
 
 
@@ -107,4 +109,4 @@ def show(plan: Plan, figures: dict[str, Any], more_facts: list[tuple[str, str]])
         (f"{device} memory per rank", *map(formatting.size, figures["memory_bytes_per_rank"].values())),
         ("sent per rank in a step", *map(formatting.size, figures["bytes_exchanged_per_step"].values())),
     ]
-    console.show_table(("engine", *ENGINES), rows)
+    console.show_table(("engine", *_ENGINES), rows)

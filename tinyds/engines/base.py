@@ -13,8 +13,7 @@ from tinyds.data.loader import StepBatch
 from tinyds.data.order import keyed_number
 from tinyds.engines.readout import Reading, Readout
 from tinyds.engines.runner import Inference, ModelFunction, Runner
-from tinyds.optim.groups import Hyperparameters
-from tinyds.optim.optimizer import Optimizer
+from tinyds.optim.optimizer import Hyperparameters, Optimizer
 from tinyds.optim.scaler import LossScale, LossScaling
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import seed_generators

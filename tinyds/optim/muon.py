@@ -13,56 +13,53 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from tinyds.runtime.sharding import Collected, Sharding
+from tinyds.optim.optimizer import Algorithm, Tensors
+from tinyds.runtime.sharding import Collected
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ROUND_ELEMENTS = 1 << 25  # bounds the whole matrices that a rank holds at once
 
 
-class Muon:
-    def __init__(self, sharding: Sharding, momentum: float, precision: str) -> None:
-        self._sharding = sharding
-        self._momentum = momentum
-        self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+class Muon(Algorithm):
+    moments = ("momentum",)
+    needs_whole_matrices = True
 
     def update(
-        self,
-        gradients: Mapping[str, torch.Tensor],
-        momenta: Mapping[str, torch.Tensor],
-        learning_rate: float,
-        weight_decay: float,
+        self, gradients: Tensors, moments: Mapping[str, Tensors], updates: int, learning_rate: float, decay: float
     ) -> None:
+        momentum = self.hyperparameters.muon_momentum
         for shape, owners in self._rounds(gradients):
             # Each of these is one launch for all the matrices of the round.
             round_gradients = [gradients[name] for name in owners]
-            round_momenta = [momenta[name] for name in owners]
-            weights = [self._sharding.pieces[name].weight for name in owners]
-            torch._foreach_lerp_(round_momenta, round_gradients, 1 - self._momentum)
-            directions = torch._foreach_lerp(round_gradients, round_momenta, self._momentum)  # Nesterov's look-ahead
+            round_momenta = [moments[name]["momentum"] for name in owners]
+            weights = [self.sharding.pieces[name].weight for name in owners]
+            torch._foreach_lerp_(round_momenta, round_gradients, 1 - momentum)
+            directions = torch._foreach_lerp(round_gradients, round_momenta, momentum)  # Nesterov's look-ahead
             self._orthogonalize(dict(zip(owners, directions, strict=True)), owners)
-            if weight_decay:
-                torch._foreach_mul_(weights, 1 - learning_rate * weight_decay)
+            if decay:
+                torch._foreach_mul_(weights, 1 - learning_rate * decay)
             # This factor gives the update AdamW's usual size, so that learning rates carry over.
             size_of_adamw = 0.2 * max(shape[-2:]) ** 0.5
             torch._foreach_add_(weights, directions, alpha=-learning_rate * size_of_adamw)
 
     def _orthogonalize(self, pieces: Mapping[str, torch.Tensor], owners: Mapping[str, int]) -> None:
         """Replace this rank's pieces of some matrices with the same pieces of their orthogonalized versions."""
-        world = self._sharding.world
-        matrices = self._sharding.collect([Collected(name, pieces[name], owner) for name, owner in owners.items()])
+        world = self.sharding.world
+        matrices = self.sharding.collect([Collected(name, pieces[name], owner) for name, owner in owners.items()])
         if matrices:
             stacked = torch.stack(matrices).to(world.device)  # a layer's experts are a stack of matrices already
-            matrices = list(_newton_schulz(stacked.flatten(0, -3), self._dtype).view(stacked.shape))
+            dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+            matrices = list(_newton_schulz(stacked.flatten(0, -3), dtype).view(stacked.shape))
         owned = [name for name, owner in owners.items() if owner == world.rank]
-        self._sharding.distribute(dict(zip(owned, matrices, strict=True)), owners, pieces)
+        self.sharding.distribute(dict(zip(owned, matrices, strict=True)), owners, pieces)
 
     def _rounds(self, names: Iterable[str]) -> Iterator[tuple[torch.Size, dict[str, int]]]:
         """Batches of matrices of one shape, each matrix with the rank that orthogonalizes it."""
         by_shape = defaultdict(list)
         for name in names:
-            by_shape[self._sharding.pieces[name].shape].append(name)
-        ranks = self._sharding.neighbours
+            by_shape[self.sharding.pieces[name].shape].append(name)
+        ranks = self.sharding.neighbours
         for shape, alike in by_shape.items():
             per_round = len(ranks) * max(1, _ROUND_ELEMENTS // shape.numel())
             for first in range(0, len(alike), per_round):
@@ -80,3 +77,6 @@ def _newton_schulz(matrices_NRC: torch.Tensor, dtype: torch.dtype) -> torch.Tens
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, polynomial, x, beta=a)
     return (x.mT if is_tall else x).float().contiguous()
+
+
+ALGORITHM = Muon

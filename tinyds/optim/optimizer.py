@@ -1,16 +1,84 @@
-"""AdamW and Muon over this rank's pieces. Their state is kept by parameter name, the same way on every engine."""
+"""The optimizer over this rank's pieces. Its state is kept by parameter name, the same way on every engine.
 
+Each algorithm is a file in this package, named as `training.optim` names it, that defines ALGORITHM. To add one, write
+that file and add its name to the setting.
+"""
+
+import importlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
-from torch.optim.adamw import adamw
 
-from tinyds.optim.groups import Hyperparameters, ParameterGroup, assign_groups
-from tinyds.optim.muon import Muon
 from tinyds.runtime.sharding import Sharding
 
-_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
+Tensors = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """The fields are the settings of the same names."""
+
+    optim: str
+    weight_decay: float
+    embedding_weight_decay: float | None  # None for the same
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    muon_momentum: float
+    matrix_lr_multiplier: float
+    embedding_lr_multiplier: float
+    max_grad_norm: float
+
+
+class Algorithm(ABC):
+    """One rule for updating weights, such as AdamW."""
+
+    moments: ClassVar[tuple[str, ...]]  # the names of its state. Each starts as zeros, in the shape of a weight's piece
+    needs_whole_matrices: ClassVar[bool] = False  # it then trains only the blocks' matrices, and AdamW the rest
+
+    def __init__(self, sharding: Sharding, hyperparameters: Hyperparameters, precision: str) -> None:
+        self.sharding = sharding
+        self.hyperparameters = hyperparameters
+        self.precision = precision
+
+    @abstractmethod
+    def update(
+        self, gradients: Tensors, moments: Mapping[str, Tensors], updates: int, learning_rate: float, decay: float
+    ) -> None:
+        """Update the pieces that `gradients` names, and their moments. `updates` counts those before this one."""
+
+
+def algorithm_of(role: str, optim: str) -> type[Algorithm]:
+    """The algorithm that trains parameters of a role, under `training.optim`."""
+    algorithm: type[Algorithm] = importlib.import_module(f"tinyds.optim.{optim}").ALGORITHM
+    if algorithm.needs_whole_matrices and role != "matrix":
+        return algorithm_of(role, "adamw")
+    return algorithm
+
+
+class _Group(NamedTuple):
+    algorithm: type[Algorithm]
+    lr_multiplier: float
+    weight_decay: float
+
+
+def _group_of(role: str, hyperparameters: Hyperparameters) -> _Group:
+    """A role is a block's matrix, an embedding, a vector, or other (the head)."""
+    decay = hyperparameters.weight_decay
+    embedding_decay = hyperparameters.embedding_weight_decay
+    if embedding_decay is None:
+        embedding_decay = decay
+    rates_by_role = {
+        "matrix": (hyperparameters.matrix_lr_multiplier, decay),
+        "embedding": (hyperparameters.embedding_lr_multiplier, embedding_decay),
+        "vector": (1.0, 0.0),
+        "other": (1.0, embedding_decay),
+    }
+    return _Group(algorithm_of(role, hyperparameters.optim), *rates_by_role[role])
 
 
 class Optimizer:
@@ -18,48 +86,23 @@ class Optimizer:
         self, sharding: Sharding, roles: Mapping[str, str], hyperparameters: Hyperparameters, precision: str
     ) -> None:
         """`roles` has the parameters that are trained. The others get no state."""
-        self._sharding = sharding
-        self._hyperparameters = hyperparameters
-        self._groups = assign_groups(roles, hyperparameters)
-        self._muon = Muon(sharding, hyperparameters.muon_momentum, precision)
+        self._groups = {name: _group_of(role, hyperparameters) for name, role in roles.items()}
+        kinds = {group.algorithm for group in self._groups.values()}
+        self._algorithms = {kind: kind(sharding, hyperparameters, precision) for kind in kinds}
         self.updates = 0  # steps that were not skipped, which is what AdamW's bias correction counts
         self.moments = {
-            name: {moment: torch.zeros_like(sharding.pieces[name].weight) for moment in _MOMENTS[group.algorithm]}
+            name: {moment: torch.zeros_like(sharding.pieces[name].weight) for moment in group.algorithm.moments}
             for name, group in self._groups.items()
         }
 
     @torch.no_grad()
-    def update(self, gradients: Mapping[str, torch.Tensor], learning_rate: float) -> None:
+    def update(self, gradients: Tensors, learning_rate: float) -> None:
         """Apply unscaled, clipped gradients. An engine may pass one step's parameters in several calls."""
-        by_group: dict[ParameterGroup, dict[str, torch.Tensor]] = defaultdict(dict)
+        by_group: dict[_Group, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, gradient in gradients.items():
             by_group[self._groups[name]][name] = gradient
         for group, members in by_group.items():
-            group_learning_rate = learning_rate * group.lr_multiplier
-            if group.algorithm == "muon":
-                momenta = {name: self.moments[name]["momentum"] for name in members}
-                self._muon.update(members, momenta, group_learning_rate, group.weight_decay)
-            else:
-                self._adamw(members, group_learning_rate, group.weight_decay)
-
-    def _adamw(self, gradients: Mapping[str, torch.Tensor], learning_rate: float, weight_decay: float) -> None:
-        names = [name for name, gradient in gradients.items() if gradient.numel()]  # a rank's piece may be empty
-        if not names:
-            return
-        weights = [self._sharding.pieces[name].weight for name in names]
-        adamw(
-            weights,
-            [gradients[name] for name in names],
-            exp_avgs=[self.moments[name]["exp_avg"] for name in names],
-            exp_avg_sqs=[self.moments[name]["exp_avg_sq"] for name in names],
-            max_exp_avg_sqs=[],
-            state_steps=list(weights[0].new_full((len(weights),), self.updates)),
-            fused=True,
-            amsgrad=False,
-            beta1=self._hyperparameters.adam_beta1,
-            beta2=self._hyperparameters.adam_beta2,
-            lr=learning_rate,
-            weight_decay=weight_decay,
-            eps=self._hyperparameters.adam_epsilon,
-            maximize=False,
-        )
+            algorithm = self._algorithms[group.algorithm]
+            algorithm.update(
+                members, self.moments, self.updates, learning_rate * group.lr_multiplier, group.weight_decay
+            )

@@ -12,7 +12,7 @@ MANY_EPOCHS = 4  # past about this many passes, repeated data is worth much less
 
 
 def checkpoint_bytes(plan: Plan) -> int:
-    return plan.workload.weights_bytes + plan.workload.moments_bytes
+    return plan.workload.state.weights + plan.workload.state.moments
 
 
 def disk_bytes(plan: Plan) -> int:
@@ -23,7 +23,7 @@ def disk_bytes(plan: Plan) -> int:
         checkpoints = min(checkpoints, plan.training.save_total_limit + 2)
     if plan.training.keep_steps:
         checkpoints += steps // plan.training.keep_steps
-    return checkpoints * checkpoint_bytes(plan) + plan.workload.weights_bytes
+    return checkpoints * checkpoint_bytes(plan) + plan.workload.state.weights
 
 
 def data_cache_bytes(plan: Plan) -> int:

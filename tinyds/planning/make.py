@@ -16,16 +16,17 @@ from tinyds.data.checks import sequence_length, tokenizer_of
 from tinyds.data.packed import Corpus, document_start_id
 from tinyds.data.task_tokens import encode_task
 from tinyds.data.tasks import read_tasks
+from tinyds.engines.layouts import Layout, layouts_of
 from tinyds.losses.cross_entropy import cross_entropy
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
-from tinyds.planning import branch, checks, fitting, recipe
+from tinyds.planning import branch, checks, recipe
 from tinyds.planning.context import CONTEXT_ORIGIN, with_trained_context
-from tinyds.planning.layout import Layout, Workload
 from tinyds.planning.model import plan_model, require_trust_in_a_record
 from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, part_of, usable_context
+from tinyds.planning.workload import Workload, candidate_batches, fit
 from tinyds.runs.locate import branch_point, state_so_far
 from tinyds.runs.state import TrainerState
 from tinyds.runtime.hardware import Machine, choose_precision
@@ -120,10 +121,10 @@ def _layout_and_batch(config: Config, workload: Workload, engine: str, kept_batc
     """The layout and the micro-batch that fit in memory, of those that the settings leave open."""
     training, machine, seq_len = config.settings.training, workload.machine, workload.seq_len
     batch = split_batch(config, machine.ranks, seq_len, kept_batch)
-    batches = fitting.candidate_batches(batch, seq_len, training, machine)
-    layouts = fitting.layouts_of(engine, training, machine)
+    batches = candidate_batches(batch, seq_len, training, machine)
+    layouts = layouts_of(engine, training, machine)
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
-    return fitting.fit(workload, layouts, batches, machine)
+    return fit(workload, layouts, batches, machine)
 
 
 def _data(config: Config, corpus: Corpus, tokenizer: Tokenizer, model: ModelSpec) -> DataPlan:
@@ -224,12 +225,7 @@ def _layout_settings(layout: Layout, training: TrainingSettings, machine: Machin
         "fsdp_reshard_after_forward": training.fsdp_reshard_after_forward is not False,
         "zero_reduce_every_micro_batch": training.zero_reduce_every_micro_batch is not False,
     }
-    if layout.family == "fsdp":
-        values["fsdp_shard_size"] = layout.shard_size
-        values["fsdp_reshard_after_forward"] = not layout.once_per_step
-    elif layout.family in ("z1", "z2"):
-        values["zero_reduce_every_micro_batch"] = not layout.once_per_step
-    return values
+    return values | layout.as_settings()
 
 
 def _engine(config: Config, ranks: int) -> str:

@@ -28,6 +28,7 @@ from tinyds.models.pretrained import (
 from tinyds.models.skeleton import skeleton
 from tinyds.models.spec import ModelSpec
 from tinyds.models.stock import StockBuilder
+from tinyds.optim.optimizer import algorithm_of
 from tinyds.runs.locate import locate_model
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import TrainerState
@@ -178,10 +179,10 @@ def _own(
         guard.warn(f"the logits are not provably {settings.head_module}'s output, so the loss is not fused.")
     if not model.structure.blocks:
         problem, way_out = f"no blocks were found in {model.name}", "Name them with model.blocks_module"
-        if config.settings.training.optim == "muon":
-            guard.refuse(
-                _IGNORED, f"{problem}, so Muon has nothing to train", f"{way_out}, or set training.optim=adamw"
-            )
+        algorithm = algorithm_of("matrix", config.settings.training.optim)
+        if algorithm.needs_whole_matrices:
+            problem += f", so {algorithm.__name__} has nothing to train"
+            guard.refuse(_IGNORED, problem, f"{way_out}, or set training.optim=adamw")
         else:
             guard.warn(f"{problem}, so compiling and gradient checkpointing have nothing to act on. {way_out}.")
     if saved and (changed := changed_source_files(model, saved)):

@@ -19,14 +19,15 @@ from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
 from tinyds.data.task_tokens import EncodedTask
 from tinyds.engines.base import StepRules
+from tinyds.engines.layouts import Layout, layouts_of
 from tinyds.kernels.attention import Attention
 from tinyds.losses.base import Loss, total_loss
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
-from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.optimizer import Hyperparameters
 from tinyds.optim.scaler import LossScaling
 from tinyds.optim.schedule import Schedule
-from tinyds.planning.layout import Layout, Workload
+from tinyds.planning.workload import Workload
 from tinyds.runs.state import Ancestor
 from tinyds.runtime.hardware import Machine
 from tinyds.storage.urls import with_urls
@@ -167,13 +168,8 @@ class Plan:
 
     @property
     def layout(self) -> Layout:
-        training = self.training
-        engine = layout_engine(training.engine, self.zero)
-        if engine == "ddp":
-            return Layout(engine, 1, once_per_step=True)
-        if engine == "fsdp":
-            return Layout(engine, training.fsdp_shard_size, not training.fsdp_reshard_after_forward)
-        return Layout(engine, self.batch.ranks, not (training.zero_reduce_every_micro_batch or engine.startswith("z3")))
+        (layout,) = layouts_of(layout_engine(self.training.engine, self.zero), self.training, self.machine)
+        return layout
 
     @property
     def saves_best(self) -> bool:
@@ -226,10 +222,10 @@ def usable_context(model: ModelSpec, seq_len: int) -> int | None:
 
 
 def layout_engine(engine: str, zero: ZeroConfig | None) -> str:
-    """The name of an engine in a Layout, which tells ZeRO's stages apart."""
+    """The name by which `layouts_of` knows an engine, which tells ZeRO's stages apart."""
     if zero:
         return f"z{zero.stage}_offload" if zero.offloads_optimizer else f"z{zero.stage}"
-    return "fsdp" if engine == "fsdp" else "ddp"
+    return engine
 
 
 def part_of(training: ResolvedTraining, kind: type[Part]) -> Part:

@@ -14,7 +14,7 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import unused_path
 from tinyds.core.options import option
-from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.optimizer import Hyperparameters
 from tinyds.optim.schedule import Schedule
 from tinyds.planning.checks import too_little_data
 from tinyds.planning.make import make_plan

@@ -76,7 +76,7 @@ def stand_in_for(plan: Plan) -> tuple[int, float]:
         dry_run_bytes = uncompiled.activation_bytes(layout, dataclasses.replace(plan.batch, micro=sequences))
         if dry_run_bytes <= real_bytes:
             break
-    return sequences, max(0, real.state_bytes(layout, plan.batch) + real_bytes - dry_run_bytes)
+    return sequences, max(0, layout.state_bytes(real.state, plan.batch) + real_bytes - dry_run_bytes)
 
 
 def _dry_run(plan: Plan, device: torch.device) -> None:
@@ -88,7 +88,7 @@ def _dry_run(plan: Plan, device: torch.device) -> None:
     uncompiled = plan.with_training(torch_compile=False)
     # A replicated model has fp32 weights under autocast, and a sharded one has weights in the working precision.
     working_dtype = hardware.DTYPES[plan.training.precision]
-    weights_dtype = torch.float32 if plan.layout.family == "ddp" else working_dtype
+    weights_dtype = torch.float32 if plan.layout.has_fp32_weights else working_dtype
     runner = Runner(build_model(uncompiled, device, group), working_dtype, weights_dtype)
 
     largest = max(parameter.numel() for parameter in runner.parameters())

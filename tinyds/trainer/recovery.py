@@ -6,7 +6,7 @@ from typing import Any
 from tinyds.core.errors import TinydsError
 from tinyds.core.files import unused_path
 from tinyds.core.formatting import shown
-from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.optimizer import Hyperparameters
 from tinyds.planning.plan import Plan, keys_of
 from tinyds.runs.checkpoint import Checkpoint, Damaged
 from tinyds.runs.directory import CheckpointDirectory

@@ -13,7 +13,7 @@ from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.formatting import shown
 from tinyds.engines.base import Engine
 from tinyds.models.spec import ModelSpec
-from tinyds.optim.groups import Hyperparameters
+from tinyds.optim.optimizer import Hyperparameters
 from tinyds.optim.scaler import LossScale
 from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch

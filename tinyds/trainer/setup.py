@@ -111,7 +111,7 @@ def build_loop(
     restored = resume.restore(plan, engine, checkpoint)
     progress = world.on_leader(lambda: resume.carried_on(restored, plan, folder))
     if world.device.type == "cpu":
-        reshards = world.size > 1 and plan.layout.family in ("fsdp", "z3") and not plan.layout.once_per_step
+        reshards = world.size > 1 and plan.layout.shards_weights and not plan.layout.once_per_step
         needs_memory = reshards and plan.model.size.parameters > _SHARDED_FOR_MEMORY
         hardware.keep_freed_memory(not needs_memory)
     cleanup.enter_context(hardware.fast_matrix_products(world.device, plan.training.tf32))

@@ -10,11 +10,11 @@ from tinyds.config.resolve import DEFAULT, preset_names
 from tinyds.core import console, formatting
 from tinyds.core.formatting import abbreviated, counted
 from tinyds.data.packed import TokenStream
+from tinyds.engines.layouts import Fsdp, Layout
 from tinyds.models.spec import ModelSpec
 from tinyds.planning.estimate import data_cache_bytes, disk_bytes, warnings_about
-from tinyds.planning.fitting import usable_bytes
-from tinyds.planning.layout import Layout
 from tinyds.planning.plan import DERIVED, Plan
+from tinyds.planning.workload import usable_bytes
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import device_name
@@ -129,18 +129,12 @@ def _engine_line(plan: Plan, device: str) -> str:
 def _layout_lines(plan: Plan) -> list[str]:
     """How often the ranks exchange what they hold, and why."""
     layout, ranks = plan.layout, plan.batch.ranks
-    if ranks == 1 or layout.family in ("ddp", "z3"):
+    if ranks == 1 or not layout.memory_switch:
         return []
-    if layout.family == "fsdp":
-        key, whole = "training.fsdp_reshard_after_forward", "whole weights and gradients"
-        how = "exchanges once a step" if layout.once_per_step else "reshards after each forward pass"
-    else:
-        key, whole = "training.zero_reduce_every_micro_batch", "whole fp32 gradients"
-        how = "exchanges once a step" if layout.once_per_step else "reduces in every micro-batch"
-        if layout.family == "z1" and not layout.once_per_step:
-            how = "adds micro-batches up in the working precision"
-    lines = [f"{how}, {_reason(plan, key, whole, dataclasses.replace(layout, once_per_step=True))}"]
-    if layout.family == "fsdp" and (layout.shard_size < ranks or plan.machine.ranks_per_node < ranks):
+    how = "exchanges once a step" if layout.once_per_step else layout.in_every_micro_batch
+    once = dataclasses.replace(layout, once_per_step=True)
+    lines = [f"{how}, {_reason(plan, f'training.{layout.memory_switch}', layout.kept_whole, once)}"]
+    if isinstance(layout, Fsdp) and (layout.shard_size < ranks or plan.machine.ranks_per_node < ranks):
         in_a_node = dataclasses.replace(layout, shard_size=plan.machine.ranks_per_node)
         reason = _reason(plan, "training.fsdp_shard_size", "shards within a node", in_a_node)
         lines.append(f"shards over {counted(layout.shard_size, 'rank')}, {reason}")
@@ -225,9 +219,8 @@ def out_of_memory(plan: Plan, world: World) -> str:
             f"add training.per_device_train_batch_size={smaller.micro} "
             f"training.gradient_accumulation_steps={smaller.accumulation} (the run stays the same)"
         )
-    if plan.layout.once_per_step and plan.layout.family != "ddp":
-        name = "fsdp_reshard_after_forward" if plan.layout.family == "fsdp" else "zero_reduce_every_micro_batch"
-        remedies.append(f"set training.{name}=true")
+    if plan.layout.once_per_step and plan.layout.memory_switch:
+        remedies.append(f"set training.{plan.layout.memory_switch}=true")
     if not plan.training.gradient_checkpointing:
         remedies.append("set training.gradient_checkpointing=true")
     if not smaller:
