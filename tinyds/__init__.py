@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Everything else is internal, and may 
 
 from tinyds.api import evaluate, export, generate, prep, sweep, train
 from tinyds.core.errors import TinydsError, UserError
-from tinyds.sweeps.result import SweepResult
+from tinyds.sweeps.folder import SweepResult
 from tinyds.tracking.callbacks import Callback, Event
 from tinyds.trainer.result import TrainResult
 

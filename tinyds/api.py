@@ -23,7 +23,7 @@ from tinyds.models.own import code
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings, resolve_settings
 from tinyds.runtime.launcher import Launch, adopt_other_launchers_ranks
 from tinyds.storage.urls import local_path, url_of
-from tinyds.sweeps.result import SweepResult
+from tinyds.sweeps.folder import SweepResult
 from tinyds.tracking.callbacks import Callback, checked_callbacks
 from tinyds.trainer.result import TrainResult
 from tinyds.trainer.stopping import Interruptions
@@ -175,8 +175,8 @@ def sweep(
     points, folder = points_of(grid), SweepFolder(local_path(out))
     config_files = [config] if isinstance(config, str | Path) else config
     with contextlib.closing(TrialRunner()) as runner, quiet_libraries():
-        from tinyds.sweeps.output import plot_path
         from tinyds.sweeps.session import run_sweep
+        from tinyds.sweeps.table import plot_path
         from tinyds.sweeps.trials import shared_arguments
 
         shared = shared_arguments(settings or {}, config_files, ds_config)

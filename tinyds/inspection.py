@@ -14,9 +14,9 @@ from tinyds.data.manifest import MANIFEST
 from tinyds.data.packed import PackedFolder
 from tinyds.data.stored import fetch_metadata
 from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, Checkpoint, Damaged, FinalModel
+from tinyds.runs.directory import best_step
 from tinyds.runs.locate import final_model_at, run_of
 from tinyds.runs.metrics import read_metrics
-from tinyds.runs.retention import best_step
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.stored import fetch_saved
 from tinyds.storage.bucket import Bucket

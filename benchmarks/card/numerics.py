@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.card.stage import Context, Figures, require
 from tinyds.config.resolve import load_config
 from tinyds.data.loader import Batcher, StepBatch
-from tinyds.engines.readout import Readout
+from tinyds.engines.base import Readout
 from tinyds.kernels import loss_cpu, loss_cuda
 from tinyds.planning.make import make_plan
 from tinyds.planning.plan import Plan

@@ -22,12 +22,11 @@ from tinyds.config.resolve import Config
 from tinyds.core.errors import UserError
 from tinyds.data.loader import Batcher, MicroBatch, StepBatch
 from tinyds.engines import native
-from tinyds.engines.base import Engine
-from tinyds.engines.readout import Reading, Readout
+from tinyds.engines.base import Engine, Reading, Readout
 from tinyds.engines.runner import Runner
 from tinyds.kernels import attention_cuda
 from tinyds.kernels.visibility import Visibility
-from tinyds.models import output
+from tinyds.models import language_model
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.optimizer import Optimizer
@@ -104,7 +103,7 @@ def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
         return stock_block_mask_of(visibility)
 
     replacements = [
-        (output, "summed_loss", recorder.as_part("loss", output.summed_loss)),
+        (language_model, "summed_loss", recorder.as_part("loss", language_model.summed_loss)),
         (Optimizer, "update", recorder.as_part("optimizer", Optimizer.update)),
         (attention_cuda, "block_mask_of", block_mask_of),
         (attention_cuda, "flex_failure", lambda *_: None),

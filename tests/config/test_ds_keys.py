@@ -11,8 +11,7 @@ from support.runs import curve, start
 
 from tinyds import UserError
 from tinyds.config.ds_config.file import DsConfig
-from tinyds.config.ds_config.keys import RULES, Fate
-from tinyds.config.ds_config.review import KeyReview
+from tinyds.config.ds_config.keys import RULES, Fate, KeyReview
 from tinyds.config.resolve import load_config
 
 STAGE_3_TUNING = {

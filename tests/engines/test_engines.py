@@ -14,7 +14,7 @@ from support.runs import ENGINES, checkpoint, curve, rows, settings, start, word
 from transformers import AutoModelForCausalLM
 
 import tinyds
-from tinyds.engines.zero.accumulation import LocalGradients
+from tinyds.engines.zero.engine import LocalGradients
 
 plain_loop = functools.cache(reference.plain_loop)
 

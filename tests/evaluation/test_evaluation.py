@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinyds
-from tinyds.models.saved import open_model
+from tinyds.models.folder import open_model
 
 SHORT = {"max_steps": 2, "warmup_steps": 1, "eval_steps": 1, "per_device_train_batch_size": ..., "sample_prompts": []}
 

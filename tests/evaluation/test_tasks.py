@@ -12,10 +12,9 @@ from support.tasks import figures, write_rows, write_tasks
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tinyds
-from tinyds.data.task_tokens import encode_task
-from tinyds.data.tasks import read_tasks
+from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.runner import Inference, Runner
-from tinyds.evaluation import answers
+from tinyds.evaluation import tasks
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
 from tinyds.models.language_model import LanguageModel
@@ -76,7 +75,7 @@ def batches(monkeypatch):
 def test_figures_are_those_of_one_forward_pass_an_answer(
     kind, fields, shares, tokenizer, tmp_path, batches, monkeypatch
 ):
-    monkeypatch.setattr(answers, "_CPU_TILE_IDS", 64)
+    monkeypatch.setattr(tasks, "_CPU_TILE_IDS", 64)
     model, files = random_model(kind, **fields), write_tasks(tmp_path)
     results = tinyds.evaluate(saved(model, tokenizer, tmp_path / "model"), tasks=files)
     assert results.keys() == {"model", "tasks"}
@@ -200,7 +199,7 @@ def test_a_broken_task_file_is_named_with_its_line_before_training(line, complai
 
 def test_what_is_not_a_task_is_refused(stock_model, tmp_path):
     twins = [write_rows(tmp_path / side / "same.jsonl", [CHOICE]) for side in "ab"]
-    for tasks, complaint in [
+    for given, complaint in [
         ("helaswag", "Did you mean hellaswag"),
         (tmp_path, "is a folder"),
         (write_rows(tmp_path / "empty.jsonl", []), "holds no items"),
@@ -210,7 +209,7 @@ def test_what_is_not_a_task_is_refused(stock_model, tmp_path):
         ("piqa", "cannot fetch the task piqa"),
     ]:
         with pytest.raises(tinyds.UserError, match=complaint):
-            tinyds.evaluate(stock_model, tasks=tasks)
+            tinyds.evaluate(stock_model, tasks=given)
 
 
 HELLASWAG = {

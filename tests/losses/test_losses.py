@@ -18,7 +18,7 @@ from tinyds.kernels import loss_cpu, loss_cuda
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.loss import FusedHead, token_losses
 from tinyds.losses.base import total_loss
-from tinyds.models import output
+from tinyds.models import language_model
 from tinyds.models.language_model import LanguageModel
 from tinyds.models.probe import Head
 from tinyds.models.skeleton import adapt_stock
@@ -50,7 +50,7 @@ def batch():
 
 @pytest.mark.parametrize("name", HEADS)
 def test_logprobs_and_logits_beside_a_teachers_have_autograds_gradients(name, batch, monkeypatch):
-    monkeypatch.setattr(output, "chunk_tokens", lambda *_: 5)
+    monkeypatch.setattr(language_model, "chunk_tokens", lambda *_: 5)
     (student, model), (teacher, teacher_model) = built(name), built("plain")
     scored, weights = batch.targets_BT != IGNORED, torch.randn(3, 7)
 

@@ -12,7 +12,7 @@ from tinyds import UserError
 from tinyds.preprocess import writer
 from tinyds.preprocess.documents import SavedCursors
 from tinyds.preprocess.encoders.text import TextEncoder
-from tinyds.preprocess.split_names import splits_of
+from tinyds.preprocess.listing import splits_of
 from tinyds.preprocess.stages import holdout, overlap
 
 EOS = 256

@@ -17,7 +17,7 @@ from support.store import KEY_ID, SECRET, TOKEN, whole_folders
 import tinyds
 from tinyds import UserError
 from tinyds.data.packed import PackedFolder
-from tinyds.runs.settings_files import SettingsFiles
+from tinyds.runs.run_folder import SettingsFiles
 from tinyds.runs.stored import RunOutput
 from tinyds.storage import lease
 from tinyds.storage.bucket import PART_BYTES, Bucket, StoreError

@@ -29,7 +29,7 @@ def _in_training(*_):
 POINTS = {
     "after a step": ("tinyds.engines.base:Engine.train_step", _always),
     "after loading a batch": ("tinyds.data.loader:Loader.batch", _always),
-    "after the loss": ("tinyds.models.output:summed_loss", _in_training),
+    "after the loss": ("tinyds.models.language_model:summed_loss", _in_training),
     "after logging metrics": ("tinyds.runs.metrics:MetricsFile.append", _always),
     "while copying the state": ("tinyds.runtime.sharding:Sharding.collect", _always),
     "after writing the weights": (f"{_WRITER}:save_file", lambda _, path: path.name.startswith("model")),
@@ -40,7 +40,7 @@ POINTS = {
     "after the validation": ("tinyds.trainer.evaluator:evaluate_split", _always),
     "while writing the final model": ("shutil:copyfile", lambda _, path: path.suffix == ".safetensors"),
     "while exporting": ("tinyds.publish.export:model_card", _always),
-    "between the results files": ("tinyds.trainer.finish:write_json", lambda path, _: path.name.startswith("eval")),
+    "between the results files": ("tinyds.trainer.session:write_json", lambda path, _: path.name.startswith("eval")),
 }
 _current = threading.local()  # the step that a thread is training or saving
 

@@ -13,10 +13,10 @@ from support.jobs import ROOT
 from support.runs import curve, settings
 
 import tinyds
-from tinyds.sweeps.output import show_tables, write_plot
 from tinyds.sweeps.plot import draw
 from tinyds.sweeps.rows import RunRow, ranked_groups
 from tinyds.sweeps.scaling import fit_scaling
+from tinyds.sweeps.table import show_tables, write_plot
 
 # Chinchilla's loss, E + A / N^alpha + B / D^beta. With C = 6ND, its best size has a closed form.
 E, A, B, ALPHA, BETA = 1.69, 406.4, 410.7, 0.34, 0.28

@@ -23,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tinyds.cli.inspection import show
     from tinyds.inspection import describe, expanded, local_copy
-    from tinyds.sweeps.compare import rows_of
-    from tinyds.sweeps.output import plot_path, show_tables, write_plot
-    from tinyds.sweeps.rows import write_csv
+    from tinyds.sweeps.rows import rows_of, write_csv
+    from tinyds.sweeps.table import plot_path, show_tables, write_plot
 
     csv = local_path(args.csv) if args.csv else None
     plot = plot_path(args.plot) if args.plot else None

@@ -9,8 +9,7 @@ from tinyds.config.schema import TrainingSettings
 from tinyds.core import console, formatting
 from tinyds.core.formatting import shown
 from tinyds.engines.layouts import Layout, layouts_of
-from tinyds.planning import estimate
-from tinyds.planning.checks import too_little_data
+from tinyds.planning.checks import checkpoint_bytes, data_cache_bytes, disk_bytes, too_little_data, warnings_about
 from tinyds.planning.plan import Plan
 from tinyds.planning.workload import fit
 from tinyds.runs.locate import state_so_far
@@ -70,13 +69,13 @@ def figures_of(plan: Plan, training: TrainingSettings) -> dict[str, Any]:
         "epochs": plan.epochs,
         "tokens_per_parameter": tokens / size.trained_parameters,
         "learning_rate": {name: plan.schedule.learning_rate_at(step) for name, step in landmarks.items()},
-        "checkpoint_bytes": estimate.checkpoint_bytes(plan),
-        "disk_bytes": estimate.disk_bytes(plan),
-        "data_cache_bytes": estimate.data_cache_bytes(plan),
+        "checkpoint_bytes": checkpoint_bytes(plan),
+        "disk_bytes": disk_bytes(plan),
+        "data_cache_bytes": data_cache_bytes(plan),
         "memory_bytes_per_rank": {name: workload.memory_bytes(layout, batch) for name, layout in layouts.items()},
         "bytes_exchanged_per_step": {name: workload.exchanged_bytes(layout, batch) for name, layout in layouts.items()},
         "settings": {key: {"value": value, "from": plan.origins[key]} for key, value in plan.as_settings().items()},
-        "warnings": [*plan.warnings, *estimate.warnings_about(plan), *obstacles],
+        "warnings": [*plan.warnings, *warnings_about(plan), *obstacles],
     }
 
 

@@ -11,8 +11,7 @@ from pydantic import ValidationError
 from tinyds import migrations
 from tinyds.config import depth
 from tinyds.config.ds_config.file import DsConfig
-from tinyds.config.ds_config.keys import untranslated
-from tinyds.config.ds_config.review import KeyReview, differences
+from tinyds.config.ds_config.keys import KeyReview, differences, untranslated
 from tinyds.config.ds_config.translate import layers_of, minimum_ratios
 from tinyds.config.layer import TEXT_KEYS, Layer, layer_of
 from tinyds.config.reading import read_mapping, unquoted

@@ -1,17 +1,89 @@
-"""Reads evaluation tasks: multiple choice, last-word prediction and minimal pairs."""
+"""Evaluation tasks (multiple choice, last-word prediction and minimal pairs), from files or the Hub to tokens.
+
+The prompts of the tasks that have a name are lm-eval's, and passages are split into tokens as it splits them.
+"""
 
 import enum
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinyds.core.errors import UserError, did_you_mean, first_line
-from tinyds.data.hub_tasks import HUB_TASKS, hub_rows
 from tinyds.storage.urls import local_path
+from tinyds.tokenization.tokenizer import Tokenizer, prompt_ids
+
+Row = dict[str, Any]
 
 LARGEST_ITEM = 1_000_000
+
+
+class HubTask(NamedTuple):
+    repository: str
+    config: str | None
+    split: str  # one whose answers are public
+    convert: Callable[[Row], Row]  # to the fields of a task file
+
+
+def _hellaswag(row: Row) -> Row:
+    query = f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}"
+    choices = [_without_wikihow_markup(ending) for ending in row["endings"]]
+    return {"query": _without_wikihow_markup(query), "choices": choices, "gold": int(row["label"])}
+
+
+def _without_wikihow_markup(text: str) -> str:
+    with_sentences = text.strip().replace(" [title]", ". ")
+    return re.sub(r"\[.*?\]", "", with_sentences).replace("  ", " ")
+
+
+def _piqa(row: Row) -> Row:
+    return {"query": _question(row["goal"]), "choices": [row["sol1"], row["sol2"]], "gold": row["label"]}
+
+
+def _arc(row: Row) -> Row:
+    gold = row["choices"]["label"].index(row["answerKey"])
+    return {"query": _question(row["question"]), "choices": row["choices"]["text"], "gold": gold}
+
+
+def _question(text: str) -> str:
+    return f"Question: {text}\nAnswer:"
+
+
+def _lambada(row: Row) -> Row:
+    context, _, word = row["text"].rpartition(" ")
+    return {"context": context, "continuation": f" {word}"}
+
+
+_LAMBADA = HubTask("EleutherAI/lambada_openai", "default", "test", _lambada)
+HUB_TASKS = {
+    "hellaswag": HubTask("Rowan/hellaswag", None, "validation", _hellaswag),
+    "piqa": HubTask("baber/piqa", None, "validation", _piqa),
+    "arc_easy": HubTask("allenai/ai2_arc", "ARC-Easy", "test", _arc),
+    "lambada_openai": _LAMBADA,
+    "lambada": _LAMBADA,
+}
+
+
+def hub_rows(name: str) -> list[Row]:
+    """Fetch a task, and return its items as a task file would hold them. `datasets` caches the download."""
+    import datasets
+
+    task = HUB_TASKS[name]
+    try:
+        rows = datasets.load_dataset(task.repository, task.config, split=task.split)
+    except Exception as error:  # `datasets` passes on whatever its file systems and parsers raise
+        raise UserError(
+            f"cannot fetch the task {name} from {task.repository} on the Hub ({first_line(error)}). Check the "
+            "network, or give a task file."
+        ) from error
+    try:
+        return [task.convert(row) for row in rows]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{task.repository} no longer has the layout that tinyds knows ({error!r}). Give {name} as a task file."
+        ) from error
 
 
 class TaskForm(enum.Enum):
@@ -148,3 +220,70 @@ def _text(place: str, what: str, value: Any) -> str:
     except UnicodeEncodeError as error:
         raise UserError(f"{place}: {what} holds half of a surrogate pair, which is not text. Remove it.") from error
     return value
+
+
+class Passage(NamedTuple):
+    """An answer after its context. An answer that is longer than the model's context takes several passages."""
+
+    ids: tuple[int, ...]
+    scored: int  # how many ids, at the end, are the answer's
+    answer: int  # its number among all the answers of the task
+
+
+@dataclass(frozen=True)
+class EncodedTask:
+    task: Task
+    passages: tuple[Passage, ...]
+    answer_tokens: tuple[int, ...]  # the length of each answer, item after item
+    cut_items: int  # how many items lost the start of their text, to fit the model's context
+
+
+def encode_task(task: Task, tokenizer: Tokenizer, context: int | None, vocabulary: int) -> EncodedTask:
+    """Encode a task for a model that takes `context` tokens at most, and knows `vocabulary` ids."""
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    bos = prompt_ids(tokenizer, "a")[: -len(encode(["a"])[0])]
+    # With no context, lm-eval starts from the BOS even if the tokenizer would not add it.
+    document_start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+    # White space at a context's end goes with the answer, since tokenizers join a space to the word after it.
+    contexts = encode([item.context.rstrip() for item in task.items])
+    wholes = iter(encode([f"{item.context} {answer}" for item in task.items for answer in item.answers]))
+
+    passages: list[Passage] = []
+    answer_tokens: list[int] = []
+    cut_items = set()
+    for item, context_ids in zip(task.items, contexts, strict=True):
+        start = bos + context_ids if context_ids else document_start
+        for answer in item.answers:
+            whole = next(wholes)
+            answer_ids = whole[len(context_ids) :]
+            if whole[: len(context_ids)] != context_ids:  # a token spans the two, so the answer is encoded alone
+                [answer_ids] = encode([f"{item.context} {answer}".removeprefix(item.context.rstrip())])
+            ids = (*start, *answer_ids)
+            if not answer_ids:
+                raise UserError(f"{item.place}: the tokenizer makes no tokens of {answer!r}. Remove the item.")
+            if None in start:
+                raise UserError(f"{item.place}: the tokenizer has no BOS or EOS to start from. Give it an eos_token.")
+            if max(ids) >= vocabulary:
+                raise UserError(
+                    f"{item.place}: the tokenizer gives the id {max(ids):,}, and the model has only {vocabulary:,}. "
+                    "Put the model's own tokenizer beside it."
+                )
+            if context and len(ids) - 1 > context:
+                cut_items.add(item.place)
+            passages += _fitted(ids, len(answer_ids), len(answer_tokens), context or len(ids))
+            answer_tokens.append(len(answer_ids))
+    return EncodedTask(task, tuple(passages), tuple(answer_tokens), len(cut_items))
+
+
+def _fitted(ids: tuple[int, ...], scored: int, answer: int, context: int) -> list[Passage]:
+    """Passages of at most `context` inputs that score each of the answer's tokens once, after as much text as fits."""
+    passages, end = [], len(ids)
+    while scored:
+        part = scored if scored <= context else max(1, context // 2)
+        passages.append(Passage(ids[max(0, end - context - 1) : end], part, answer))
+        end -= part
+        scored -= part
+    return passages

@@ -1,9 +1,14 @@
-"""The interface of every engine, and all that they share. The unit of work is a whole optimizer step."""
+"""The interface of every engine, and all that they share. The unit of work is a whole optimizer step.
 
+All that the host must learn about a step is fetched with one all-reduce, and one wait for the device.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -11,17 +16,55 @@ from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.heartbeat import heartbeat
 from tinyds.data.loader import StepBatch
 from tinyds.data.order import keyed_number
-from tinyds.engines.readout import Reading, Readout
 from tinyds.engines.runner import Inference, ModelFunction, Runner
 from tinyds.optim.optimizer import Hyperparameters, Optimizer
 from tinyds.optim.scaler import LossScale, LossScaling
+from tinyds.optim.statistics import GradientStatistics
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import seed_generators
 from tinyds.runtime.sharding import Collected, Piece, Sharding
+from tinyds.runtime.step_metrics import StepMetrics, sum_over_ranks
+
+_STOP_FLAGS = 8  # a stop flag is a whole number below this
 
 _SAVE_ROUND_ELEMENTS = 1 << 24  # for each rank. It bounds the device memory that a save takes
 
 StateTensor = tuple[str, str | None, torch.Tensor]  # a parameter's name, its moment's name or None, and the tensor
+
+
+class Reading(NamedTuple):
+    """The same on all ranks."""
+
+    loss: float
+    grad_norm: float | None  # before clipping; None when it was not finite, and so the step is skipped
+    metrics: dict[str, float]  # by tag, if the step is logged
+    stop_flag: int  # the highest that any rank raised
+
+
+class Readout(NamedTuple):
+    """What the caller wants to learn along with a step's loss and norm. It costs no further message or wait."""
+
+    statistics: GradientStatistics | None = None  # given for a step that is logged
+    stop_flag: Callable[[], int] = lambda: 0  # asked once, as late in the step as possible
+
+    def read(self, loss: torch.Tensor, squared_norm: torch.Tensor, metrics: StepMetrics, world: World) -> Reading:
+        """Average `loss` over the ranks, and add up their parts of `squared_norm` and of `metrics`."""
+        flags = torch.zeros(_STOP_FLAGS, dtype=torch.float64, device=world.device)
+        flags[self.stop_flag()].fill_(1)
+        sums = {"loss": loss, "squared_norm": squared_norm, "stop_flags": flags}
+        if self.statistics:
+            metrics.add("gradient", self.statistics.sums, self.statistics.scalars)
+            sums |= metrics.sums
+        totals = sum_over_ranks(sums, world)
+
+        grad_norm = math.sqrt(totals["squared_norm"])
+        is_finite = math.isfinite(grad_norm)
+        return Reading(
+            loss=float(totals["loss"]) / world.size,
+            grad_norm=grad_norm if is_finite else None,
+            metrics=metrics.scalars(totals) if self.statistics and is_finite else {},
+            stop_flag=int(totals["stop_flags"].nonzero().max()),
+        )
 
 
 @dataclass(frozen=True)

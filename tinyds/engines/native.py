@@ -14,8 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.pytorch_utils import Conv1D
 
 from tinyds.data.loader import StepBatch
-from tinyds.engines.base import Engine, StepRules
-from tinyds.engines.readout import Reading, Readout
+from tinyds.engines.base import Engine, Reading, Readout, StepRules
 from tinyds.engines.runner import Runner
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.language_model import LanguageModel

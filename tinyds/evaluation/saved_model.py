@@ -10,20 +10,18 @@ from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.options import option
-from tinyds.data.checks import sequence_length, tokenizer_of
 from tinyds.data.loader import Batcher
-from tinyds.data.packed import Corpus, document_start_id
-from tinyds.data.task_tokens import encode_task
-from tinyds.data.tasks import read_tasks
+from tinyds.data.packed import Corpus, document_start_id, sequence_length, tokenizer_of
+from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.runner import Inference, Runner
 from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
 from tinyds.models.checks import check_conversations_stay_apart, check_models_tokenizer
 from tinyds.models.config import ModelConfig, context_of
+from tinyds.models.folder import SavedModel, open_model
 from tinyds.models.language_model import LanguageModel
 from tinyds.models.probe import Traits
-from tinyds.models.saved import SavedModel, open_model
 from tinyds.models.transforms import fuse_gelu
 from tinyds.runs.locate import locate_model, run_of
 from tinyds.runs.model_tokenizer import open_models_tokenizer

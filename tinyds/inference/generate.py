@@ -12,8 +12,8 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
 from tinyds.core.options import option
+from tinyds.models.folder import open_model
 from tinyds.models.sampling import fit_in_context, generate
-from tinyds.models.saved import open_model
 from tinyds.runs.model_tokenizer import open_models_tokenizer
 from tinyds.runtime.device import choose_device
 from tinyds.runtime.hardware import seed_generators

@@ -2,12 +2,10 @@
 
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.checks import require_tokenizer
-from tinyds.data.packed import PackedFolder
+from tinyds.data.packed import PackedFolder, require_tokenizer
 from tinyds.models.files import config_file_of
 from tinyds.models.probe import Traits
-from tinyds.tokenization.files import tokenizer_files
-from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, tokenizer_folder
+from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, tokenizer_files, tokenizer_folder
 
 _MOST_SPARE_ROWS = 512  # by which models pad their vocabulary
 

@@ -12,10 +12,8 @@ from tinyds.config.resolve import LENGTH_KEYS, Config
 from tinyds.config.schema import ResolvedTraining, TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.checks import sequence_length, tokenizer_of
-from tinyds.data.packed import Corpus, document_start_id
-from tinyds.data.task_tokens import encode_task
-from tinyds.data.tasks import read_tasks
+from tinyds.data.packed import Corpus, document_start_id, sequence_length, tokenizer_of
+from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.layouts import Layout, layouts_of
 from tinyds.losses.cross_entropy import cross_entropy
 from tinyds.models.checks import check_models_tokenizer
@@ -23,8 +21,7 @@ from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, checks, recipe
-from tinyds.planning.context import CONTEXT_ORIGIN, with_trained_context
-from tinyds.planning.model import plan_model, require_trust_in_a_record
+from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, require_trust_in_a_record, with_trained_context
 from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, part_of, usable_context
 from tinyds.planning.workload import Workload, candidate_batches, fit
 from tinyds.runs.locate import branch_point, state_so_far

@@ -1,16 +1,30 @@
-"""From the model settings to the model of a plan, and the checks that it is the model that was asked for."""
+"""From the model settings to the model of a plan, and the checks that it is the model that was asked for.
 
+A new model's context is the longest sequence that it trains on, since it is of little use on longer ones.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tinyds.config.resolve import DEFAULT, Config
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
+
+from tinyds.config.resolve import DEFAULT, Config, with_values
 from tinyds.config.schema import ModelSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.data.manifest import Manifest
-from tinyds.data.packed import PackedFolder
+from tinyds.data.packed import Corpus, PackedFolder, sequence_length
 from tinyds.models.checks import check_models_tokenizer
-from tinyds.models.config import ModelConfig, field_names, fields_of, model_config, recorded_config
+from tinyds.models.config import (
+    CONTEXT_FIELDS,
+    ModelConfig,
+    context_of,
+    field_names,
+    fields_of,
+    model_config,
+    recorded_config,
+)
 from tinyds.models.effects import ineffective
 from tinyds.models.files import check_class, needs_trust
 from tinyds.models.own.build import OwnBuilder, config_class_of
@@ -36,6 +50,8 @@ from tinyds.storage.urls import is_storage_url, with_urls
 from tinyds.tokenization.tokenizer import Tokenizer, is_overruled_beside
 
 _IGNORED = "ignored-setting"
+
+CONTEXT_ORIGIN = "data.seq_len"
 
 
 def require_trust_in_a_record(config: Config, is_resumed: bool) -> None:
@@ -281,3 +297,63 @@ def _refuse_ineffective(
         problems.append("model.init_overrides has no effect, because the run starts from saved weights")
     if problems:
         guard.refuse(_IGNORED, ". Also, ".join(problems), "Remove that")
+
+
+def with_trained_context(config: Config, corpus: Corpus, saved: TrainerState | None) -> Config:
+    """Set the context of a stock model, unless the user has. That of a branch grows with its sequences."""
+    built = _saved_model(config, saved) if saved else _new_model(config, corpus)
+    present = context_of(built) if built else None
+    if present is None:
+        return config
+    key = _key_for(built, config)
+    source = config.sources.get(key)
+    is_recorded = bool(source and source.is_record)
+    given = config.settings.flat().get(key) or 0
+    if is_recorded and source:  # a run whose context followed its sequences hands that rule on, and not the number
+        follows_the_sequences = given == source.values.get("data.seq_len")
+    else:
+        follows_the_sequences = not config.stated(key)
+    if not (follows_the_sequences or is_recorded):
+        return config
+
+    asked = config.settings.data.seq_len
+    may_grow = saved is not None or is_recorded
+    limit = max(present, given, asked or 0) if may_grow else present
+    context = sequence_length(asked, config.stated("data.seq_len"), corpus, limit)
+    if not follows_the_sequences:
+        context = max(context, given)
+    if saved or _scales_positions(built):
+        context = max(context, present)
+
+    is_as_it_would_be = context == (given or present) and not (saved and not given and key in saved.settings)
+    return config if is_as_it_would_be else with_values(config, {key: context}, CONTEXT_ORIGIN)
+
+
+def _new_model(config: Config, corpus: Corpus) -> ModelConfig | None:
+    """The config of a stock model that the settings alone describe."""
+    model = config.settings.model
+    if model.module or model.pretrained or model.config or (model.model_type or "llama") not in CAUSAL_TYPES:
+        return None
+    return model_config(model, corpus.primary.manifest)
+
+
+def _saved_model(config: Config, saved: TrainerState) -> ModelConfig | None:
+    """The config of the stock model that is being resumed, unless the settings ask for another kind."""
+    model = config.settings.model
+    if model.module or saved.model.get("module") or saved.settings.get("model.model_type") != model.model_type:
+        return None
+    return recorded_config(saved.model)
+
+
+def _key_for(built: ModelConfig, config: Config) -> str:
+    """The setting for the context, in the architecture's own spelling if that is the one that was given."""
+    field = next(name for name in CONTEXT_FIELDS if getattr(built, name, None))
+    spellings = (f"model.{field}", f"model.{built.attribute_map.get(field, field)}")
+    return next((key for key in reversed(config.sources) if key in spellings), spellings[0])
+
+
+def _scales_positions(built: ModelConfig) -> bool:
+    """Whether RoPE is scaled, which takes the context for one of its own settings."""
+    rope: Mapping[str, Any] = getattr(built, "rope_parameters", None) or {}
+    kinds = [rope, *(each for each in rope.values() if isinstance(each, Mapping))]
+    return any(kind.get("rope_type", "default") != "default" for kind in kinds)

@@ -17,7 +17,7 @@ from tinyds.config.kept import KeptDefaults
 from tinyds.config.schema import ResolvedTraining
 from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
-from tinyds.data.task_tokens import EncodedTask
+from tinyds.data.tasks import EncodedTask
 from tinyds.engines.base import StepRules
 from tinyds.engines.layouts import Layout, layouts_of
 from tinyds.kernels.attention import Attention

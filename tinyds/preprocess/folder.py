@@ -17,8 +17,16 @@ from tinyds.core.files import flush_to_disk, inside, sha256_of, write_json
 from tinyds.core.locks import LockHeld, locked
 from tinyds.core.options import option
 from tinyds.data.in_use import is_in_use
-from tinyds.data.integrity import check_metadata
-from tinyds.data.manifest import JOB_RECORD, MANIFEST, TOKENIZER, ChatSplit, Manifest, Split, read_manifest
+from tinyds.data.manifest import (
+    JOB_RECORD,
+    MANIFEST,
+    TOKENIZER,
+    ChatSplit,
+    Manifest,
+    Split,
+    check_metadata,
+    read_manifest,
+)
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
 from tinyds.preprocess.documents import Cursor
 

@@ -29,9 +29,8 @@ from tinyds.preprocess.writer import write_shards
 from tinyds.storage.stamps import recorded_etag
 from tinyds.storage.urls import url_of
 from tinyds.tokenization.chat.template import asked_template
-from tinyds.tokenization.files import read_fields
 from tinyds.tokenization.loading import load_vocabulary
-from tinyds.tokenization.tokenizer import tokenizer_folder
+from tinyds.tokenization.tokenizer import read_fields, tokenizer_folder
 from tinyds.tokenization.training import parse_request, train_vocabulary
 from tinyds.tokenization.vocabulary import Vocabulary
 

@@ -16,11 +16,18 @@ from tinyds.core.files import inside
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
 from tinyds.preprocess.documents import Input
-from tinyds.preprocess.listing import data_files, doubt_of_what_is_ignored, is_side_file, notes_on_a_dataset, walk
+from tinyds.preprocess.listing import (
+    SPLIT_WORDS,
+    data_files,
+    doubt_of_what_is_ignored,
+    is_side_file,
+    notes_on_a_dataset,
+    splits_of,
+    walk,
+)
 from tinyds.preprocess.readers.files import kind_of, read_file
 from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
-from tinyds.preprocess.split_names import SPLIT_WORDS, splits_of
 
 InputsBySplit = dict[str, list[Input]]
 

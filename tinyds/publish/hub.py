@@ -15,7 +15,7 @@ from huggingface_hub.utils import validate_repo_id
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError, first_line
-from tinyds.tokenization.files import DEFAULT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER_FILES
+from tinyds.tokenization.tokenizer import DEFAULT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER_FILES
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write."
 # The files of a model. Any that a push does not replace would be read as part of the new one.

@@ -9,8 +9,7 @@ from tinyds.core.formatting import verbatim
 from tinyds.models.own.saved import ModuleRecord
 from tinyds.runs.checkpoint import STATE, Checkpoint
 from tinyds.runs.locate import divergence_behind, lineage_behind, run_of
-from tinyds.tokenization.files import tokenizer_config
-from tinyds.tokenization.tokenizer import tokenizer_folder
+from tinyds.tokenization.tokenizer import tokenizer_config, tokenizer_folder
 
 _FRONT_MATTER = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- tinyds\n---"
 _USAGE = """```python

@@ -8,8 +8,8 @@ from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.options import option
 from tinyds.runs.checkpoint import CHECKSUMS, DIVERGENCE, STATE, Checkpoint, FinalModel
+from tinyds.runs.directory import ranked_by_validation
 from tinyds.runs.divergence import Divergence
-from tinyds.runs.retention import ranked_by_validation
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import TrainerState
 from tinyds.runs.stored import fetch_saved, fetch_states

@@ -10,8 +10,17 @@ from tinyds.data.manifest import end_ids
 from tinyds.data.packed import PackedFolder
 from tinyds.runs.checkpoint import CHECKSUMS, STATE, Checkpoint
 from tinyds.runs.locate import run_of
-from tinyds.tokenization.files import TOKENIZER_CONFIG, json_bytes, read_fields, tokenizer_config, tokenizer_files
-from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, same_tokenizer, tokenizer_folder
+from tinyds.tokenization.tokenizer import (
+    TOKENIZER_CONFIG,
+    Tokenizer,
+    json_bytes,
+    open_tokenizer,
+    read_fields,
+    same_tokenizer,
+    tokenizer_config,
+    tokenizer_files,
+    tokenizer_folder,
+)
 
 GENERATION_CONFIG = "generation_config.json"
 

@@ -1,9 +1,16 @@
-"""The run folder: its layout, and who may write in it."""
+"""The run folder: its layout, the settings that it records, and who may write in it.
+
+Only what tinyds wrote is ever replaced. To tell that, the first line of config.yaml has a checksum of the rest, and of
+the ds_config.json that goes with it.
+"""
 
 import contextlib
+import hashlib
 import json
 import os
+import re
 import shlex
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -20,14 +27,14 @@ from tinyds.core.errors import UserError, explained
 from tinyds.core.files import to_json, unused_path, write_text
 from tinyds.core.locks import LockHeld, locked
 from tinyds.runs.checkpoint import FinalModel
-from tinyds.runs.directory import CheckpointDirectory
+from tinyds.runs.directory import CheckpointDirectory, Retention
 from tinyds.runs.divergence import Divergence, LossWatch
 from tinyds.runs.metrics import read_metrics
-from tinyds.runs.retention import Retention
-from tinyds.runs.settings_files import SettingsFiles
 from tinyds.runs.state import Progress
 from tinyds.runtime.distributed import World
 from tinyds.storage.urls import StorageUrl, is_storage_url
+
+_FIRST_LINE = re.compile(rb"# Written by tinyds\. Checksums: (\w+) (\w+)\r?\n")
 
 RESULT_KINDS = ("train", "eval", "test")
 _LOG_BYTES_REPLAYED = 4_000_000  # about 10,000 lines
@@ -36,6 +43,60 @@ _PAUSES = ("training.stop_at_step", "training.max_minutes")
 PATIENCE_SECONDS = 70  # an NFS client remembers for up to 60 s that a name was not there
 _WARN_AFTER_SECONDS = 3
 _RETRY_SECONDS = 0.5
+
+
+class SettingsFiles:
+    def __init__(self, config: Path, ds_config: Path) -> None:
+        self._config = config
+        self._ds_config = ds_config
+
+    @property
+    def were_recorded(self) -> bool:
+        """Whether config.yaml is a run's record, even if it has been edited since."""
+        return bool(_FIRST_LINE.match(self._config_content()))
+
+    def write(self, config_text: str, ds_config_text: str) -> None:
+        """Record the settings. A run with no ds_config has an empty `ds_config_text`."""
+        config = self._config_content()
+        if is_ds_config_intact(_content(self._ds_config), config):
+            self._ds_config.unlink(missing_ok=True)
+        if self._config.exists() and not is_config_intact(config):
+            kept = unused_path(self._config.with_suffix(".edited.yaml"))
+            shutil.copyfile(self._config, kept)
+            console.say(f"{self._config} is written again. Your version of it is kept as {kept.name}.")
+        write_text(self._config, _first_line(config_text.encode(), ds_config_text.encode()) + config_text)
+        if ds_config_text and not self._ds_config.exists():  # config.yaml has all that the run needs of it
+            write_text(self._ds_config, ds_config_text)
+
+    def _config_content(self) -> bytes:
+        def first_line(config: bytes, has_ds_config: bool) -> bytes:
+            return _first_line(config, _content(self._ds_config) if has_ds_config else b"").encode()
+
+        return migrations.upgrade_recorded_config(_content(self._config), first_line)
+
+
+def is_config_intact(config: bytes) -> bool:
+    """Whether this is a config.yaml as tinyds wrote it."""
+    line = _FIRST_LINE.match(config)
+    return line is not None and line[1].decode() == _checksum(config[line.end() :])
+
+
+def is_ds_config_intact(ds_config: bytes, config: bytes) -> bool:
+    """Whether this is the ds_config.json that tinyds wrote with that config.yaml."""
+    line = _FIRST_LINE.match(config)
+    return line is not None and line[2].decode() == _checksum(ds_config)
+
+
+def _first_line(config: bytes, ds_config: bytes) -> str:
+    return f"# Written by tinyds. Checksums: {_checksum(config)} {_checksum(ds_config)}\n"
+
+
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 class RunFolder:

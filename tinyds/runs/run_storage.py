@@ -11,8 +11,7 @@ from tinyds import migrations
 from tinyds.core import console
 from tinyds.core.files import flush_to_disk
 from tinyds.runs.checkpoint import Checkpoint
-from tinyds.runs.directory import SAVED_MARKER
-from tinyds.runs.retention import Retention
+from tinyds.runs.directory import SAVED_MARKER, Retention
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.stored import RunOutput, fetch_states
 from tinyds.runtime.distributed import World

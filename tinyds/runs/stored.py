@@ -11,10 +11,9 @@ from typing import Any
 from tinyds.core.errors import UserError
 from tinyds.core.files import to_json
 from tinyds.runs.checkpoint import CHECKSUMS, LAST_ENTRY, STATE, parse_checksums
-from tinyds.runs.directory import SAVED_MARKER
+from tinyds.runs.directory import SAVED_MARKER, Retention
 from tinyds.runs.metrics import parse_row
-from tinyds.runs.retention import Retention
-from tinyds.runs.settings_files import is_config_intact, is_ds_config_intact
+from tinyds.runs.run_folder import is_config_intact, is_ds_config_intact
 from tinyds.storage.mirror import Mirror
 from tinyds.storage.store import OutputKind, Store
 from tinyds.storage.urls import StorageUrl

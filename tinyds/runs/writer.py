@@ -16,9 +16,8 @@ from safetensors.torch import save_file
 from tinyds.core.errors import TinydsError, explained, system_error_behind
 from tinyds.core.files import flush_to_disk, sha256_of, write_files
 from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, checksums_file
-from tinyds.runs.directory import CheckpointDirectory
+from tinyds.runs.directory import CheckpointDirectory, Retention
 from tinyds.runs.divergence import Diverged
-from tinyds.runs.retention import Retention
 from tinyds.runs.run_storage import RunStorage
 from tinyds.runs.state import TrainerState
 from tinyds.runtime.distributed import World

@@ -1,7 +1,8 @@
-"""A sweep's folder: its files, and the record of its trials."""
+"""A sweep's folder: its files, the record of its trials, and the result that `tinyds.sweep` returns."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -97,3 +98,11 @@ class SweepFolder:
             ) from None
         with lock:
             yield
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    folder: Path
+    rows: list[dict[str, Any]]  # those of results.csv, best first
+    finished: bool  # whether every trial has finished or diverged
+    scaling: dict[str, Any] | None = None  # scaling.json, for a sweep over size and training.max_flops

@@ -14,6 +14,7 @@ from tinyds.core.options import option
 
 Point = dict[str, Any]  # one value for each swept key
 SEED = "training.seed"
+BUDGET = "training.max_flops"
 FILE_KEYS = ("config", "ds_config")  # these sweep over train's flags of the same names
 MOST_TRIALS = 1000
 _LONGEST_FOLDER_NAME = 120

@@ -1,7 +1,10 @@
 """The figure of a sweep: loss against tokens, beside the final losses or the scaling fit."""
 
+import itertools
 import math
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
-from tinyds.sweeps.curves import curves_of
-from tinyds.sweeps.grid import brief, is_number, short_names
+from tinyds.runs.metrics import read_metrics
+from tinyds.runs.run_folder import RunFolder
+from tinyds.sweeps.grid import BUDGET, brief, is_number, short_names
 from tinyds.sweeps.rows import DIVERGED, SeedGroup
-from tinyds.sweeps.scaling import BUDGET, ScalingFit
+from tinyds.sweeps.scaling import ScalingFit
 from tinyds.sweeps.table import METRIC_NAMES, labelled
+
+_FEWEST_EVALUATIONS = 4  # that make a curve
+_MOST_POINTS = 200  # more are averaged in runs of neighbours, since they would only draw noise
 
 _STYLE: Any = {
     "font.size": 9,
@@ -43,6 +50,52 @@ _LONGEST_LEGEND = 16
 _LONGEST_LABEL = 48
 _CHARACTERS_PER_INCH = 16
 _LEGEND_ROW_INCHES = 0.14
+
+
+@dataclass(frozen=True)
+class Curve:
+    tokens: np.ndarray
+    mean: np.ndarray
+    spread: np.ndarray  # the standard deviation over seeds, or zeros
+
+
+def curves_of(groups: Sequence[SeedGroup]) -> tuple[str, list[Curve | None]]:
+    """A curve for each group that has logged anything, and the metric that they show.
+
+    That is the validation loss, unless most runs were evaluated too seldom.
+    """
+    logs = [[_losses(row.run) for row in group.counted or group.rows] for group in groups]
+    evaluations = [run["eval_loss"].shape[1] for runs in logs for run in runs if run["train_loss"].size]
+    metric = "eval_loss" if evaluations and np.median(evaluations) >= _FEWEST_EVALUATIONS else "train_loss"
+    return metric, [_averaged([run[metric] for run in runs if run[metric].size]) for runs in logs]
+
+
+def _losses(run: Path) -> dict[str, np.ndarray]:
+    """Each metric's tokens and losses, as the two rows of an array."""
+    tags = {"tokens": "train/tokens_seen", "eval_loss": "eval/loss", "train_loss": "train/loss"}
+    columns = {name: (array("d"), array("d")) for name in tags}  # steps and values. Whole rows would take 3 kB each
+    for row in itertools.chain([{"step": 0, tags["tokens"]: 0}], read_metrics(RunFolder(run).metrics)):
+        for name, (steps, values) in columns.items():
+            if row.get(tags[name]) is not None:
+                steps.append(row["step"])
+                values.append(row[tags[name]])
+    counts = columns.pop("tokens")
+    # An evaluation may fall between two steps that log their tokens.
+    return {metric: np.array([np.interp(steps, *counts), losses]) for metric, (steps, losses) in columns.items()}
+
+
+def _averaged(runs: list[np.ndarray]) -> Curve | None:
+    """The mean of runs, as far as the shortest has got."""
+    if not runs:
+        return None
+    tokens = min(runs, key=lambda run: run[0, -1])[0]
+    losses = np.array([np.interp(tokens, *run) for run in runs])
+    if len(tokens) > _MOST_POINTS:
+        stretches = np.array_split(np.arange(len(tokens)), _MOST_POINTS)
+        losses = np.stack([losses[:, stretch].mean(axis=1) for stretch in stretches], axis=1)
+        tokens = np.array([tokens[stretch].mean() for stretch in stretches])
+    spread = losses.std(axis=0, ddof=1) if len(runs) > 1 else np.zeros_like(tokens)
+    return Curve(tokens, losses.mean(axis=0), spread)
 
 
 def save_figure(paths: Sequence[Path], groups: Sequence[SeedGroup], fit: ScalingFit | None) -> None:

@@ -14,7 +14,6 @@ import numpy as np
 
 from tinyds.sweeps.rows import SeedGroup
 
-BUDGET = "training.max_flops"
 _NEAR = 4.01  # the parabola is fitted to sizes within this factor of the best, since the true curve is lopsided
 
 

@@ -1,17 +1,24 @@
-"""The table of results, for a terminal."""
+"""Reports on many runs, for `tinyds sweep` and `tinyds inspect` alike."""
 
 import collections
 import dataclasses
+import os
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from tinyds.core import console, formatting
-from tinyds.sweeps.grid import brief, short_names
-from tinyds.sweeps.rows import FINISHED, SeedGroup
-from tinyds.sweeps.scaling import BUDGET, ScalingFit
+from tinyds.core.errors import TinydsError, UserError, first_line
+from tinyds.core.options import option
+from tinyds.storage.urls import local_path
+from tinyds.sweeps.grid import BUDGET, brief, short_names
+from tinyds.sweeps.rows import FINISHED, RunRow, SeedGroup, ranked_groups
+from tinyds.sweeps.scaling import ScalingFit, fit_scaling
 
 _KEYS_ALWAYS_SHOWN = 3
 METRIC_NAMES = {"eval_loss": "validation loss", "train_loss": "training loss"}
+
+_PLOT_FORMATS = (".png", ".pdf", ".svg")
 
 
 def labelled(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
@@ -112,3 +119,30 @@ def show_scaling(fit: ScalingFit) -> None:
             console.say(f"best {name} = {law.coefficient:.3g} x FLOPs^{law.exponent:.3f}{error}")
     else:
         console.say("A power law needs two budgets whose best size is inside the grid.")
+
+
+def plot_path(name: str | os.PathLike[str]) -> Path:
+    """The file that --plot names, checked before any work is done."""
+    path = local_path(name)
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise UserError(
+            f"{option('plot')} {name} does not name a format. End it with one of {', '.join(_PLOT_FORMATS)}."
+        )
+    return path
+
+
+def show_tables(rows: Sequence[RunRow], names_runs: bool = False) -> None:
+    groups = ranked_groups(rows)
+    show_results(groups, names_runs)
+    if fit := fit_scaling(groups):
+        console.say()
+        show_scaling(fit)
+
+
+def write_plot(paths: Sequence[Path], rows: Sequence[RunRow]) -> None:
+    try:
+        from tinyds.sweeps.plot import save_figure
+    except ImportError as error:
+        raise TinydsError(f"cannot plot: {first_line(error)}. Run `pip install matplotlib`.") from error
+    groups = ranked_groups(rows)
+    save_figure(paths, groups, fit_scaling(groups))

@@ -10,9 +10,8 @@ from tokenizers import Tokenizer, models, processors
 
 from tinyds.core.errors import UserError, first_line
 from tinyds.tokenization.byte_level import MINBPE_HEADER, byte_level, read_minbpe
-from tinyds.tokenization.files import TOKENIZER_JSON, read_fields, token_name, tokenizer_config
 from tinyds.tokenization.model_class import class_defaults, names_a_class, open_with_its_class
-from tinyds.tokenization.tokenizer import tokenizer_folder
+from tinyds.tokenization.tokenizer import TOKENIZER_JSON, read_fields, token_name, tokenizer_config, tokenizer_folder
 from tinyds.tokenization.vocabulary import Vocabulary, same_ids
 
 _MAIN_FILES = (TOKENIZER_JSON, "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from tinyds.core.errors import UserError
-from tinyds.tokenization.files import PLAIN_CLASS, TOKENIZER_CONFIG, TOKENIZER_JSON, read_fields
-from tinyds.tokenization.tokenizer import open_tokenizer
+from tinyds.tokenization.tokenizer import PLAIN_CLASS, TOKENIZER_CONFIG, TOKENIZER_JSON, open_tokenizer, read_fields
 
 _PLAIN_CLASSES = (PLAIN_CLASS, "TokenizersBackend")
 _CLASS_ATTRIBUTES = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")

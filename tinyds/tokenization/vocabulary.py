@@ -13,9 +13,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, pro
 
 from tinyds.core.errors import UserError
 from tinyds.core.files import flush_to_disk, write_json, write_text
-from tinyds.tokenization.files import PLAIN_CLASS, TOKENIZER_CONFIG, TOKENIZER_JSON, token_name
 from tinyds.tokenization.model_class import open_with_its_class
-from tinyds.tokenization.tokenizer import PROBES
+from tinyds.tokenization.tokenizer import PLAIN_CLASS, PROBES, TOKENIZER_CONFIG, TOKENIZER_JSON, token_name
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_EOS = (

@@ -7,18 +7,17 @@ from typing import Any
 from tinyds.core import console
 from tinyds.core.heartbeat import Phase, heartbeat
 from tinyds.data.loader import Loader
-from tinyds.engines.base import Engine, StepResult
-from tinyds.engines.readout import Readout
+from tinyds.engines.base import Engine, Readout, StepResult
 from tinyds.planning.plan import Plan
-from tinyds.runs.retention import is_new_best
+from tinyds.runs.directory import is_new_best
 from tinyds.runs.writer import CheckpointWriter
 from tinyds.tracking.report import Report
-from tinyds.trainer import recovery
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.meter import Meter
 from tinyds.trainer.profiling import Profiler
 from tinyds.trainer.resume import trainer_state
 from tinyds.trainer.stopping import StopFlags, StopReason
+from tinyds.trainer.summary import describe_divergence
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Loop:
         if watch.divergence and watch.has_diverged and not had_diverged:
             heartbeat.reach(f"waiting for a save after step {step}", Phase.BETWEEN_STEPS)
             self.checkpoints.wait()  # the checkpoint to go back to may still be on its way to the disk
-            console.warn(recovery.diverged(self.plan, watch.divergence))
+            console.warn(describe_divergence(self.plan, watch.divergence))
         elif had_diverged and not watch.has_diverged:
             console.say(f"By step {step:,} the loss is back where it was before the run diverged.")
 

@@ -1,19 +1,22 @@
-"""One invocation of training, from a plan to a pause or a finished model."""
+"""One invocation of training, from a plan to a pause, or to the last evaluation and the final model."""
 
 import contextlib
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
-from tinyds.core.files import write_text
+from tinyds.core.files import to_json, write_json, write_text
 from tinyds.core.heartbeat import heartbeat
+from tinyds.evaluation.loss import batch_loss
 from tinyds.planning.checks import too_little_data
 from tinyds.planning.plan import Plan
-from tinyds.runs.checkpoint import Checkpoint
+from tinyds.runs.checkpoint import DIVERGENCE, Checkpoint
+from tinyds.runs.directory import Retention, best_step
 from tinyds.runs.divergence import Diverged
-from tinyds.runs.retention import best_step
+from tinyds.runs.metrics import last_metrics
 from tinyds.runs.run_folder import RESULT_KINDS, RunFolder
 from tinyds.runs.run_storage import RunStorage
 from tinyds.runs.state import Progress
@@ -21,12 +24,11 @@ from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
 from tinyds.storage.urls import with_urls
 from tinyds.tracking.callbacks import Callback, Callbacks
-from tinyds.trainer import dry_run, recovery, resume, setup, summary
-from tinyds.trainer.finish import finish
+from tinyds.trainer import dry_run, resume, setup, summary
 from tinyds.trainer.loop import Loop
 from tinyds.trainer.result import TrainResult
+from tinyds.trainer.setup import catch_up_trackers
 from tinyds.trainer.stopping import Interruptions, StopReason
-from tinyds.trainer.tracking import catch_up_trackers
 
 
 def run_session(
@@ -112,8 +114,8 @@ def _train(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
             loop.checkpoints.wait()
         with contextlib.suppress(TinydsError):  # the advice names a checkpoint, which must be uploaded by then
             storage.wait(world)
-        way_back = world.on_leader(lambda: recovery.way_back(plan, progress.loss_watch.last_good_step))
-        raise Diverged(f"the run diverged: {error} {way_back}") from error
+        advice = world.on_leader(lambda: summary.way_back(plan, progress.loss_watch.last_good_step))
+        raise Diverged(f"the run diverged: {error} {advice}") from error
     finally:
         heartbeat.wind_down()
     finished = progress.step >= plan.steps
@@ -128,7 +130,7 @@ def _train(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
 def _warn_if_diverged(plan: Plan, progress: Progress) -> None:
     watch = progress.loss_watch
     if watch.divergence and watch.has_diverged:
-        console.warn(recovery.diverged(plan, watch.divergence))
+        console.warn(summary.describe_divergence(plan, watch.divergence))
 
 
 def _intact_final_step(folder: RunFolder) -> int | None:
@@ -174,3 +176,56 @@ def _result(folder: RunFolder, step: int, finished: bool, progress: Progress, st
     model = folder.final if finished else folder.checkpoints.at(step).path
     results = {kind: values for kind in RESULT_KINDS if finished and (values := folder.results(kind))}
     return TrainResult(folder.path, model, step, finished, results, progress.loss_watch.has_diverged, steps_trained)
+
+
+def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> None:
+    plan, progress = loop.plan, loop.meter.progress
+    validation = loop.evaluator.final_validation()
+    samples = loop.evaluator.samples()
+    scalars = loop.evaluator.scalars(validation)
+    logged = world.on_leader(lambda: last_metrics(folder.metrics, progress.step))
+    is_logged = scalars and scalars.keys() <= logged.keys()
+    if not is_logged:  # by an earlier command, which was killed after this point
+        loop.report.evaluation(progress.step, scalars, samples)
+        loop.report.step_done(progress.step)
+        loop.report.flush()
+    progress.add_validation(progress.step, validation.get("capped", validation))
+    progress.loss_watch.conclude(progress.step, lambda step: batch_loss(loop.engine.inference, loop.loader.batch(step)))
+    results = {
+        "eval": validation,
+        "test": loop.evaluator.final_results("test"),
+        "train": _training_results(loop),  # last, because it marks the run as finished
+    }
+
+    def write() -> None:
+        retention = Retention(progress, plan.training.save_total_limit, finished=True)
+        folder.checkpoints.prune(retention)
+        metadata = dict(loop.checkpoints.metadata_files)
+        if progress.loss_watch.has_diverged:
+            metadata[DIVERGENCE] = to_json(results["train"]["divergence"]).encode()
+        folder.replace_final(progress.step, metadata)
+        storage.keep(folder.final, retention)
+        for kind, values in results.items():
+            if values:
+                write_json(folder.results_file(kind), values)
+
+    world.on_leader(write)
+
+
+def _training_results(loop: Loop) -> dict[str, Any]:
+    plan, progress = loop.plan, loop.meter.progress
+    tokens = plan.tokens
+    divergence = progress.loss_watch.divergence
+    return {
+        "step": progress.step,
+        "loss": progress.loss,
+        "tokens": tokens,
+        "flops": plan.flops,
+        "epochs": plan.epochs,
+        "parameters": plan.model.size.parameters,
+        "skipped_steps": progress.skipped_steps,
+        "divergence": divergence.model_dump() if divergence else None,
+        "lineage": [ancestor.model_dump() for ancestor in plan.start.lineage],
+        "train_seconds": progress.train_seconds,
+        "tokens_per_second": tokens / progress.train_seconds,
+    }

@@ -1,11 +1,14 @@
-"""Builds the engine and the other parts of the loop from a plan."""
+"""Builds the engine, the trackers and the other parts of the loop from a plan."""
 
 import contextlib
+import dataclasses
+import hashlib
 from typing import Any
 
 import torch
 
 from tinyds.core.errors import UserError, first_line
+from tinyds.core.files import to_json
 from tinyds.data.loader import Batcher, Loader
 from tinyds.engines.base import Engine
 from tinyds.kernels.sequence_parallel import SequenceGroup
@@ -22,13 +25,15 @@ from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
 from tinyds.tracking.callbacks import Callbacks
 from tinyds.tracking.report import LeaderReport, Report
+from tinyds.tracking.trackers.base import Ending, RunDescription, has_whole_log
+from tinyds.tracking.trackers.process import Trackers
 from tinyds.trainer import resume, summary
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.loop import Loop
 from tinyds.trainer.meter import Meter, WaitSampler
 from tinyds.trainer.profiling import Profiler
 from tinyds.trainer.stopping import Interruptions, StopFlags
-from tinyds.trainer.tracking import start_trackers
+from tinyds.trainer.summary import hyperparameters
 
 _SHARDED_FOR_MEMORY = 100e6  # parameters. Whoever shards more than this needs the memory more than the speed
 
@@ -151,3 +156,46 @@ def build_loop(
         profiler=closed_at_the_end(Profiler(plan.training.profile_steps, folder.profile, world.rank)),
         stop_flags=closed_at_the_end(StopFlags(plan.training, interruptions, folder, writer, callbacks, world)),
     )
+
+
+def catch_up_trackers(plan: Plan, folder: RunFolder, step: int) -> None:
+    """For a run with no step to take, send whatever its trackers missed when it ended."""
+    ending: Ending = "finished" if step >= plan.steps else "paused"
+    behind = tuple(name for name in plan.training.report_to if not has_whole_log(folder.trackers, name, ending))
+    if behind:
+        plan = plan.with_training(report_to=behind)
+        with start_trackers(plan, folder, step, folder.config.read_text("utf-8") if folder.config.exists() else ""):
+            pass
+
+
+def start_trackers(plan: Plan, folder: RunFolder, resumed_at: int, config_text: str) -> Trackers:
+    run = RunDescription(
+        name=folder.path.resolve().name,
+        given_name=plan.training.run_name,
+        folder=folder.trackers.absolute(),
+        metrics=folder.metrics.absolute(),
+        resumed_at=resumed_at,
+        has_checkpoint=bool(folder.checkpoints.steps()),
+        steps=plan.steps,
+        recipe=_recipe_digest(plan),
+        hyperparameters=hyperparameters(plan),
+        config_text=config_text,
+    )
+    return Trackers(plan.training.report_to, run, plan.training.verbose)
+
+
+def _recipe_digest(plan: Plan) -> str:
+    """A digest of what decides the loss at each step. The engine and the ranks do not."""
+    recipe = [
+        plan.model.identity(),
+        plan.as_settings()["model.pretrained"],
+        plan.training.resume_from_checkpoint,
+        plan.data.corpus.identity(),
+        plan.data.seq_len,
+        plan.data.mask_documents,
+        plan.batch.size,
+        plan.training.seed,
+        dataclasses.asdict(plan.schedule),
+        dataclasses.asdict(plan.optimizer),
+    ]
+    return hashlib.sha256(to_json(recipe).encode()).hexdigest()

@@ -6,8 +6,7 @@ from typing import Any
 
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.file import DsConfig, value_at, without_autos
-from tinyds.config.ds_config.keys import FP32_NAMES
-from tinyds.config.ds_config.review import KeyReview
+from tinyds.config.ds_config.keys import FP32_NAMES, KeyReview
 
 _TRANSLATED = (
     "train_batch_size",

@@ -22,9 +22,8 @@ from tinyds.data.manifest import Manifest
 from tinyds.models.adapter import Model, ModelAdapter
 from tinyds.models.config import ModelConfig, converted, fields_of, model_config
 from tinyds.models.files import config_file_of
-from tinyds.models.own.code import Factory, ModelCode, users_traceback
+from tinyds.models.own.code import Factory, ModelCode, imports_being_run, users_traceback
 from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in
-from tinyds.models.own.sources import imports_being_run
 from tinyds.models.own.structure import adapt_own
 from tinyds.models.parameters import saved_buffers, trained_parameters
 from tinyds.models.pretrained import load_into

@@ -20,9 +20,14 @@ from tinyds.core.options import option
 from tinyds.models.adapter import Model
 from tinyds.models.config import ModelConfig, pretrained_config
 from tinyds.models.pretrained import load_pretrained
-from tinyds.publish.gguf.architecture import UNSCALED_ROPES, architecture_of, as_llama_cpp_runs, head_size_of
+from tinyds.publish.gguf.architecture import (
+    UNSCALED_ROPES,
+    architecture_of,
+    as_llama_cpp_runs,
+    head_size_of,
+    weights_for_llama_cpp,
+)
 from tinyds.publish.gguf.support import OWN_CODE, GgufSupport
-from tinyds.publish.gguf.tensors import weights_for_llama_cpp
 from tinyds.publish.gguf.vocabulary import MAX_STOP_IDS, add_tokenizer
 from tinyds.runs.model_tokenizer import open_models_tokenizer
 from tinyds.tokenization.tokenizer import Tokenizer, prompt_ids

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tinyds.core.errors import UserError
 from tinyds.core.options import option
-from tinyds.tokenization.files import read_fields
+from tinyds.tokenization.tokenizer import read_fields
 from tinyds.tokenization.vocabulary import Vocabulary
 
 DEFAULT_NAME = "chatml"
