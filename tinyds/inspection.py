@@ -16,7 +16,6 @@ from tinyds.data.stored import fetch_metadata
 from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, Checkpoint, Damaged, FinalModel
 from tinyds.runs.directory import best_step
 from tinyds.runs.locate import final_model_at, run_of
-from tinyds.runs.metrics import read_metrics
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.stored import fetch_saved
 from tinyds.storage.bucket import Bucket
@@ -130,25 +129,21 @@ def _final(final: FinalModel) -> dict[str, Any]:
 
 
 def _run(run: RunFolder) -> dict[str, Any]:
-    settings, progress, steps = run.settings(), run.progress(), run.checkpoints.steps()
-    last: dict[str, Any] = {}
-    for row in read_metrics(run.metrics):
-        last |= row
+    settings, steps, status = run.settings(), run.checkpoints.steps(), run.status()
+    progress, last = status.progress, status.latest
     checkpoints = {
         step: _checkpoint(run.checkpoints.at(step)) | {"eval_loss": progress.eval_losses.get(step), "settings": None}
         for step in steps
     }
     best = best_step([step for step in steps if not checkpoints[step]["damage"]], progress)
-    step = max([last.get("step", 0), *steps])
-    divergence = progress.loss_watch.divergence
     final = _final(run.final_model()) if run.finished_at() else None
     return {
         "kind": "run",
         "path": str(run.path),
-        "step": step,
+        "step": status.step,
         "steps": settings.get("training.max_steps"),
-        "finished": run.finished_at() == step and step >= (settings.get("training.max_steps") or 0),
-        "diverged_at": divergence.step if divergence and not divergence.recovered else None,
+        "finished": status.is_finished and status.step >= (settings.get("training.max_steps") or 0),
+        "diverged_at": status.divergence.step if status.divergence else None,
         "train_loss": last.get("train/loss"),
         "eval_loss": last.get("eval/loss"),
         "best_eval_loss": progress.eval_losses[best] if best else None,

@@ -15,7 +15,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinyds import migrations
 from tinyds.config.ds_config.keys import untranslated
@@ -99,6 +99,14 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
+class RunStatus(NamedTuple):
+    step: int  # the furthest that was logged or saved
+    is_finished: bool  # whether the final model is of that step
+    divergence: Divergence | None  # unless the run has recovered from it
+    latest: dict[str, Any]  # the last value of each metric
+    progress: Progress
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = StorageUrl.parse(str(path)).output_path if is_storage_url(path) else Path(path).expanduser()
@@ -152,6 +160,20 @@ class RunFolder:
         """The newest checkpoint's progress, with what was learnt after that was saved."""
         state = self.checkpoints.newest_state()
         return self.with_results(state.progress) if state else Progress()
+
+    def status(self) -> RunStatus:
+        """Where the run stands, by its log, its checkpoints and its results together."""
+        latest: dict[str, Any] = {}
+        for row in read_metrics(self.metrics):
+            latest |= row
+        progress, finished_at = self.progress(), self.finished_at()
+        step = max(latest.get("step", 0), finished_at or 0, *self.checkpoints.steps())
+        divergence = progress.loss_watch.divergence
+        if finished_at == step and (recorded := self.results("train").get("divergence")):  # which needs no checkpoint
+            divergence = Divergence.model_validate(recorded)
+        if divergence and divergence.recovered:
+            divergence = None
+        return RunStatus(step, finished_at == step, divergence, latest, progress)
 
     def retention(self) -> Retention | None:
         """What a finished run decided to keep."""

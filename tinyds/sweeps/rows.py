@@ -12,7 +12,6 @@ from typing import Any
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import shown
 from tinyds.core.libraries import quiet_libraries
-from tinyds.runs.metrics import read_metrics
 from tinyds.runs.run_folder import RunFolder
 from tinyds.storage.urls import with_urls
 from tinyds.sweeps.folder import Failure, SweepFolder
@@ -58,20 +57,14 @@ def read_row(
 ) -> RunRow:
     """Read a run's row from its folder. The model's figures serve for a run that has not written its own."""
     run, failure = RunFolder(path), Failure.read(path)
-    last: dict[str, Any] = {}
-    for metrics in read_metrics(run.metrics):
-        last |= metrics
-    progress = run.progress()
-    steps = max(last.get("step", 0), progress.step, run.finished_at() or 0)
-    is_finished = run.finished_at() == steps
+    steps, is_finished, divergence, last, _ = run.status()
     training, validation = (run.results("train"), run.results("eval")) if is_finished else ({}, {})
-    divergence = training.get("divergence")
 
     if is_finished:
-        status = DIVERGED if divergence and not divergence["recovered"] else FINISHED
+        status = DIVERGED if divergence else FINISHED
     elif failure:
         status = DIVERGED if failure.diverged else FAILED
-    elif progress.loss_watch.has_diverged:
+    elif divergence:
         status = DIVERGED
     else:
         status = UNFINISHED if steps else NOT_STARTED
