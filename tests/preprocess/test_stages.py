@@ -9,7 +9,7 @@ import pytest
 
 from tinyds import UserError
 from tinyds.preprocess import job
-from tinyds.preprocess.corpus import Filter
+from tinyds.preprocess.pipeline import Filter
 from tinyds.preprocess.readers import text
 
 ROWS = [{"text": f"story {n}", "score": n % 3} for n in range(30)]

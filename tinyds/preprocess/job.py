@@ -13,13 +13,13 @@ import xxhash
 from tinyds.core.errors import explained
 from tinyds.core.observer import Observer
 from tinyds.data.manifest import FORMAT_VERSION, TOKENIZER, Manifest, Split, digest, fingerprint_of
-from tinyds.preprocess.corpus import SPLITS, Corpus
 from tinyds.preprocess.documents import Cursor, Input, ReadContext
 from tinyds.preprocess.encoders.base import Encoder
 from tinyds.preprocess.encoders.chat import ConversationEncoder
 from tinyds.preprocess.encoders.fast import FastEncoderDiffers
 from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.folder import OutputFolder, StagingState
+from tinyds.preprocess.pipeline import SPLITS, Pipeline
 from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.preprocess.sources import InputFinder
@@ -68,9 +68,9 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             for doubt in finder.doubts:
                 observer.guard.refuse(*doubt)
 
-            corpus = Corpus(inputs, settings, observer, vocabulary if settings.tokenizer else None, STAGES)
+            pipeline = Pipeline(inputs, settings, observer, vocabulary if settings.tokenizer else None, STAGES)
             if request:
-                vocabulary = train_vocabulary(request, corpus.training_text(), observer)
+                vocabulary = train_vocabulary(request, pipeline.training_text(), observer)
             assert vocabulary
             if settings.parse_special_tokens:
                 vocabulary.parse_special_tokens()
@@ -78,7 +78,7 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             if settings.chat:
                 encoder = ConversationEncoder(vocabulary, template, ReadContext(settings, observer))
 
-            packing = _Packing(corpus, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
+            packing = _Packing(pipeline, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
             manifest, skipped = packing.run()
             folder.publish(manifest, job, skipped)
             return PrepResult(folder.path, manifest, skipped)
@@ -103,7 +103,7 @@ def _within_the_models_context(settings: PrepSettings, observer: Observer) -> Pr
 class _Packing:
     """The main pass, which stages the shards and the tokenizer. It takes up an interrupted run of the same job."""
 
-    corpus: Corpus
+    pipeline: Pipeline
     vocabulary: Vocabulary
     encoder: Encoder[Any]
     folder: OutputFolder
@@ -111,7 +111,7 @@ class _Packing:
 
     def run(self) -> tuple[Manifest, dict[str, int]]:
         """Returns the manifest, and the count of what was skipped."""
-        note = self.corpus.observer.note
+        note = self.pipeline.observer.note
         state = self._state_so_far()
         try:
             end = self._write(state)
@@ -127,18 +127,18 @@ class _Packing:
 
     def _write(self, state: StagingState) -> Cursor:
         """Write all that `state` lacks, and return the cursor at the end of the input."""
-        context = self.corpus.begin_pass("Packing", self.corpus.inputs, start=state.cursor)
+        context = self.pipeline.begin_pass("Packing", self.pipeline.inputs, start=state.cursor)
         checks = [check(self.vocabulary, context) for check in CHECKS]
-        write_shards(self.corpus.documents(context, checks), self.encoder, self.folder, state, context)
+        write_shards(self.pipeline.documents(context, checks), self.encoder, self.folder, state, context)
         return context.cursor
 
     def _is_plain_text_as_read(self, end: Cursor) -> bool:
         """Whether the input is one that every release packs alike: see `migrations.upgrade_staging_state`."""
-        is_plain_text = not self.corpus.settings.chat and "ids" not in end.seen
-        return is_plain_text and not end.removed and not self.corpus.stage(Holdout).spares_outsized
+        is_plain_text = not self.pipeline.settings.chat and "ids" not in end.seen
+        return is_plain_text and not end.removed and not self.pipeline.stage(Holdout).spares_outsized
 
     def _state_so_far(self) -> StagingState:
-        observer = self.corpus.observer
+        observer = self.pipeline.observer
         saved = self.folder.saved_state(self.job, self.encoder.dtype)
         if saved:
             observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
@@ -153,10 +153,10 @@ class _Packing:
 
     def _empty_state(self, try_fast: bool = True) -> StagingState:
         self.folder.start_afresh()
-        names = [name for name in SPLITS if name in self.corpus.splits]
+        names = [name for name in SPLITS if name in self.pipeline.splits]
         splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in names}
         state = StagingState(job=self.job, try_fast=try_fast, splits=splits)
-        state.allowed = self.corpus.observer.guard.lifted  # one set, so that the state is saved with each new name
+        state.allowed = self.pipeline.observer.guard.lifted  # one set, so that the state is saved with each new name
         return state
 
     def _manifest(self, state: StagingState, end: Cursor) -> Manifest:
@@ -166,7 +166,7 @@ class _Packing:
         for split in splits.values():
             split.documents = max(1, split.documents)  # ids with no EOS are one document
         manifest = self.encoder.manifest(
-            block_size=self.corpus.settings.block_size,
+            block_size=self.pipeline.settings.block_size,
             dtype=self.encoder.dtype,
             vocab_size=vocabulary.size,
             bos_id=vocabulary.bos_id,

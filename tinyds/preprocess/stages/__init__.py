@@ -1,9 +1,9 @@
 """What happens to documents between the readers and the encoder. A new stage is a file here, and a name in a list.
 
-`corpus.py` has the classes to build on: `Stage`, and the simpler `Filter` and `Check`.
+`pipeline.py` has the classes to build on: `Stage`, and the simpler `Filter` and `Check`.
 """
 
-from tinyds.preprocess.corpus import Check, Stage
+from tinyds.preprocess.pipeline import Check, Stage
 from tinyds.preprocess.stages.check_ids import IdCheck
 from tinyds.preprocess.stages.check_losses import LossCheck
 from tinyds.preprocess.stages.check_markers import MarkerCheck

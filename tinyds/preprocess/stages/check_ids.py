@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from tinyds.core.options import option
-from tinyds.preprocess.corpus import Check
 from tinyds.preprocess.documents import PART_LENGTH, Document
+from tinyds.preprocess.pipeline import Check
 from tinyds.tokenization.chat.conversation import LabelledIds
 from tinyds.tokenization.vocabulary import Vocabulary
 

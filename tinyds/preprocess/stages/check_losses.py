@@ -3,8 +3,8 @@
 import shlex
 
 from tinyds.core.options import option
-from tinyds.preprocess.corpus import Check
 from tinyds.preprocess.documents import BAD_RECORD, EMPTY, Document, ReadContext
+from tinyds.preprocess.pipeline import Check
 from tinyds.tokenization.vocabulary import Vocabulary
 
 _FEW_CHARACTERS = 1000

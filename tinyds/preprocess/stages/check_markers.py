@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tinyds.core.options import option
-from tinyds.preprocess.corpus import Check
 from tinyds.preprocess.documents import Document, ReadContext
+from tinyds.preprocess.pipeline import Check
 from tinyds.tokenization.vocabulary import END_OF_TEXT, Vocabulary
 
 _SEARCHED_IN_EACH_INPUT = 2_000_000  # characters

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import xxhash
 
-from tinyds.preprocess.corpus import Check
 from tinyds.preprocess.documents import Document, ReadContext
+from tinyds.preprocess.pipeline import Check
 from tinyds.tokenization.vocabulary import Vocabulary
 
 REMEMBERED_DOCUMENTS = 100_000

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tinyds.preprocess.corpus import Corpus, Stage
 from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, ReadContext
+from tinyds.preprocess.pipeline import Pipeline, Stage
 from tinyds.preprocess.settings import HELD_OUT
 
 DEFAULT_FRACTION = 0.03
@@ -51,13 +51,13 @@ class Holdout(Stage):
 
     resumes_from_cursor = True
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._observer = corpus.observer
-        self._may_cut = not corpus.settings.chat  # a corpus that has no document to spare gives the end of one
-        self._shares = _shares_asked_for(corpus)
-        corpus.splits.update(share.split for share in self._shares)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._observer = pipeline.observer
+        self._may_cut = not pipeline.settings.chat  # a corpus that has no document to spare gives the end of one
+        self._shares = _shares_asked_for(pipeline)
+        pipeline.splits.update(share.split for share in self._shares)
         self.spares_outsized = False  # whether some documents were too long to count towards a share
-        lengths = _survey(corpus.staged("train", corpus.begin_pass("Surveying"))) if self._shares else {}
+        lengths = _survey(pipeline.staged("train", pipeline.begin_pass("Surveying"))) if self._shares else {}
         self._surveyed = dict.fromkeys(lengths, _ALL_TRAIN)  # by the document's hash
         for share in self._shares:
             self._allot(share, lengths)
@@ -147,13 +147,13 @@ class Holdout(Stage):
         return _ALL_TRAIN
 
 
-def _shares_asked_for(corpus: Corpus) -> list[HeldOutShare]:
+def _shares_asked_for(pipeline: Pipeline) -> list[HeldOutShare]:
     shares = []
     for split in HELD_OUT:
-        asked = getattr(corpus.settings, split)
+        asked = getattr(pipeline.settings, split)
         if isinstance(asked, float) and asked > 0:
             shares.append(HeldOutShare(split, asked))
-    if corpus.settings.validation is None and "validation" not in corpus.inputs:
+    if pipeline.settings.validation is None and "validation" not in pipeline.inputs:
         shares.append(HeldOutShare("validation", DEFAULT_FRACTION, capped=True))
     return shares
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from tinyds.preprocess.corpus import Corpus, Stage
 from tinyds.preprocess.documents import Documents, ReadContext
+from tinyds.preprocess.pipeline import Pipeline, Stage
 
 
 class Limit(Stage):
     resumes_from_cursor = True
 
     @classmethod
-    def is_wanted(cls, corpus: Corpus) -> bool:
-        return corpus.settings.limit is not None
+    def is_wanted(cls, pipeline: Pipeline) -> bool:
+        return pipeline.settings.limit is not None
 
     def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
         if split != "train":

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 
 from tinyds.core.options import option
-from tinyds.preprocess.corpus import Corpus, Stage
 from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, Place, ReadContext
+from tinyds.preprocess.pipeline import Pipeline, Stage
 from tinyds.preprocess.settings import HELD_OUT
 from tinyds.tokenization.vocabulary import Vocabulary
 
@@ -30,26 +30,26 @@ class OverlapRemoval(Stage):
     resumes_from_cursor = True
 
     @classmethod
-    def is_wanted(cls, corpus: Corpus) -> bool:
-        return any(split in corpus.inputs for split in HELD_OUT)
+    def is_wanted(cls, pipeline: Pipeline) -> bool:
+        return any(split in pipeline.inputs for split in HELD_OUT)
 
-    def __init__(self, corpus: Corpus) -> None:
-        context = corpus.begin_pass("Reading the held-out sources")
-        first = next(corpus.read("train", context))
+    def __init__(self, pipeline: Pipeline) -> None:
+        context = pipeline.begin_pass("Reading the held-out sources")
+        first = next(pipeline.read("train", context))
 
         def read(splits: list[str]) -> Documents:
-            own_context = corpus.new_context()
+            own_context = pipeline.new_context()
             own_context.cursor.rows_are_documents.update(context.cursor.rows_are_documents)  # as training decides it
             for split in splits:
-                yield from corpus.read(split, own_context)
+                yield from pipeline.read(split, own_context)
 
         def documents_of(*splits: str) -> HeldOutDocuments:
-            given = [split for split in splits if split in corpus.inputs]
-            return HeldOutDocuments(partial(read, given), corpus.vocabulary)
+            given = [split for split in splits if split in pipeline.inputs]
+            return HeldOutDocuments(partial(read, given), pipeline.vocabulary)
 
         self.held_out = {"train": documents_of(*HELD_OUT)}  # by the split that they are removed from
         self.held_out["train"].hashes(of_text=isinstance(first.content, str))  # now, under this pass's progress bar
-        if all(split in corpus.inputs for split in HELD_OUT):
+        if all(split in pipeline.inputs for split in HELD_OUT):
             test = documents_of("test")
             if test.holds_all(documents_of("validation")):
                 way_out = f"Give each its own source, or pass {option('test')} 0 for none"
@@ -77,11 +77,11 @@ class PackedOverlapRemoval(Stage):
     resumes_from_cursor = True  # until it meets packed ids
 
     @classmethod
-    def is_wanted(cls, corpus: Corpus) -> bool:
-        return OverlapRemoval.is_wanted(corpus)
+    def is_wanted(cls, pipeline: Pipeline) -> bool:
+        return OverlapRemoval.is_wanted(pipeline)
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._held_out = corpus.stage(OverlapRemoval).held_out
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._held_out = pipeline.stage(OverlapRemoval).held_out
 
     def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
         for (its_split, packed), group in itertools.groupby(documents, lambda each: (each.split, each.packed)):

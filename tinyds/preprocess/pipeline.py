@@ -26,11 +26,11 @@ class Stage(ABC):
     # Whether it keeps all that it remembers in `memory`. If not, a resumed prep reads again from the first document.
     resumes_from_cursor = False
 
-    def __init__(self, corpus: "Corpus") -> None:  # noqa: B027 (most have nothing to prepare)
-        """Prepare, once for a job. `corpus.staged` gives the documents as they come out of the earlier stages."""
+    def __init__(self, pipeline: "Pipeline") -> None:  # noqa: B027 (most have nothing to prepare)
+        """Prepare, once for a job. `pipeline.staged` gives the documents as they come out of the earlier stages."""
 
     @classmethod
-    def is_wanted(cls, corpus: "Corpus") -> bool:
+    def is_wanted(cls, pipeline: "Pipeline") -> bool:
         return True
 
     @abstractmethod
@@ -96,7 +96,7 @@ class Check(Stage):
 SomeStage = TypeVar("SomeStage", bound=Stage)
 
 
-class Corpus:
+class Pipeline:
     def __init__(
         self,
         inputs: dict[str, list[Input]],
