@@ -19,7 +19,7 @@ DEEPSPEED := $(if $(word 2,$(CURDIR)$(BIN)),$(BIN)/python )$(BIN)/deepspeed
 # A rented machine often has torch in its own Python, and no network.
 INSTALLED_PYTHON := $(if $(HAS_VENV),$(BIN)/python,$(PYTHON))
 
-.PHONY: help setup environment torch-build dependencies demo prep tensorboard test test-gpu test-slow lint bench check-gpu wheels
+.PHONY: help setup environment torch-build dependencies demo prep tensorboard test test-gpu test-slow lint reference bench check-gpu wheels
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -71,6 +71,9 @@ lint: setup  ## ruff, mypy and the import rules
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: setup  ## write the manual's lists of commands, functions and settings from the code
+	$(BIN)/python docs/write_reference.py
 
 bench: setup  ## the benchmarks; ARGS chooses among them (ARGS=--help)
 	$(BIN)/python -m benchmarks $(ARGS)

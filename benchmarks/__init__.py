@@ -1,1 +1,1 @@
-"""`make bench`, `make check-gpu` and the trace. docs/performance.md and docs/gpu.md have methods and figures."""
+"""`make bench`, `make check-gpu` and the trace. The manual's reference has their methods and figures."""

@@ -14,7 +14,7 @@ BASELINE_TOKENS = 800_000
 BASELINE = {
     "model": {"model_type": "gpt2", "n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 256, "activation": "gelu"},
     **dict.fromkeys(("model.attn_pdrop", "model.embd_pdrop", "model.resid_pdrop"), 0.0),
-    "training.learning_rate": 4e-3,  # with the batch, the best of 12 settings on TinyStories; see docs/performance.md
+    "training.learning_rate": 4e-3,  # with the batch, the best of 12 settings on TinyStories
     "training.global_batch_size": 4,
     "training.max_tokens": BASELINE_TOKENS,
 }

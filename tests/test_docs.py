@@ -1,9 +1,10 @@
-"""The manual's commands run, its examples load, and its list of settings is the schema's."""
+"""The manual's commands run, its examples load, and its reference is the code's."""
 
 import ast
 import collections
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -16,11 +17,9 @@ from support.jobs import ROOT, TIMEOUT, Job, free_port
 from support.runs import stories
 
 from tinyds.config.resolve import load_config
-from tinyds.config.schema import described
 from tinyds.core.allow import REFUSALS
-from tinyds.core.formatting import shown
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REDUCED = "training.max_steps=2 data.seq_len=32 training.sample_tokens=2 training.precision=fp32"
 
 
@@ -28,19 +27,19 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def test_the_list_of_settings_is_the_schemas():
-    def row(setting):
-        listed = ", ".join(f"`{choice}`" for choice in setting.choices)
-        choices = f" One of {listed}." if len(setting.choices) > 1 else ""
-        return f"| `{setting.key}` | `{shown(setting.default)}` | {setting.meaning}{choices} |"
-
-    table = (ROOT / "docs/configuration.md").read_text().partition("## Every setting")[2]
-    assert re.findall(r"^\| `.*", table, re.MULTILINE) == [row(setting) for setting in described()]
+def test_the_reference_is_what_make_reference_writes():
+    for path, text in runpy.run_path(ROOT / "docs/write_reference.py")["pages"]().items():
+        assert path.read_text() == text
 
 
 def test_each_refusal_that_can_be_lifted_is_described():
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("refusals.md", "data.md"))
-    assert [name for name in REFUSALS if f"`{name}`" not in pages] == []
+    page = (ROOT / "docs/reference/refusals.md").read_text()
+    assert [name for name in REFUSALS if f"`{name}`" not in page] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_a_class_name_means_one_thing_in_the_whole_package():
@@ -63,21 +62,41 @@ def test_links_lead_somewhere_and_configs_load(page, tmp_path):
             load_config([tmp_path / "example.yaml"])
 
 
-@pytest.mark.parametrize("page", ["own-model.md", "branches.md", "chat.md"])
-def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkeypatch):
+@pytest.mark.parametrize("page", ["own-model.md", "branch.md", "chat.md", "fine-tune.md"])
+def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkeypatch, stock_model):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
     for seed, name in enumerate(("my.txt", "better.txt", "new-field.txt")):
         Path(name).write_text("\n<|endoftext|>\n".join(stories(300, seed)))
     write_chats(Path("chats.jsonl"), conversations(150, 0))
-    for line in (line for block in blocks(ROOT / "docs" / page, "sh") for line in block.splitlines()):
+    for line in (line for block in blocks(ROOT / "docs/how-to" / page, "sh") for line in block.splitlines()):
         line = re.sub(r"(?<=steps=)(\d)\d+|(?<=step-)00000(\d)00", lambda long: long[1] or f"{long[2]:0>8}", line)
-        _, *words = shlex.split(line.replace("spm:4096", "spm:300"))
+        _, *words = shlex.split(line.replace("spm:4096", "spm:300").replace("openai-community/gpt2", str(stock_model)))
         if words[0] == "train":
             stated = ["max_steps"] * ("steps=" in line) + ["seq_len"] * (page == "chat.md")
             words += [each for each in REDUCED.split() if not any(key in each for key in stated)]
         assert cli(*words)[0] == 0, line
-    assert len(list(Path("runs").glob("*/final"))) >= 2
+    assert list(Path("runs").glob("*/final"))
+
+
+def test_the_tutorials_commands_and_python_run_at_reduced_size(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("stories").mkdir()
+    Path("stories/a.txt").write_text("\n<|endoftext|>\n".join(stories(300, 0)))
+    page = (ROOT / "docs/tutorial.md").read_text().replace("spm:4096", "spm:300").replace(": 100,", ": 2,")
+    ran = []
+    for language, block in re.findall(r"^```(sh|python)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(block, {})
+            continue
+        for program, *words in map(shlex.split, block.splitlines()):
+            if program == "torchrun":
+                Job("train", *words[words.index("launch/train.py") + 1 :], *REDUCED.split(), ranks=2).succeed()
+            else:
+                assert cli(*words, *REDUCED.split() * (words[0] == "train"))[0] == 0, words
+            ran.append(words[0])
+    assert {"prep", "plan", "train", "generate", "eval", "export"} <= set(ran)
+    assert {path.parent.name for path in Path("runs").glob("*/final")} == {"stories", "short"}
 
 
 @pytest.mark.parametrize("has_real_launchers", [False, *slow(True)])

@@ -56,7 +56,7 @@ def test_the_wheels_are_all_that_training_requires_beyond_the_image():
     assert with_requirements(["deepspeed", "ijson", "ruamel.yaml", "xopen"]).keys() - in_the_image.keys() == set(
         wheels.PACKAGES
     )
-    assert all(f"`{name}`" in (ROOT / "docs/gpu.md").read_text() for name in IMAGE)
+    assert all(f"`{name}`" in (ROOT / "docs/how-to/first-gpu-run.md").read_text() for name in IMAGE)
 
 
 def test_without_the_wheels_it_says_how_to_get_them(tmp_path):

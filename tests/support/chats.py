@@ -1,4 +1,4 @@
-"""Conversations, and packed chat data read with nothing but NumPy and json, as docs/chat.md describes it."""
+"""Conversations, and packed chat data read with nothing but NumPy and json, as the manual describes it."""
 
 import json
 import random

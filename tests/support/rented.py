@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from benchmarks import wheels
 from support.jobs import ROOT
 
-# What such a machine's image is taken to have. docs/gpu.md lists the same.
+# What such a machine's image is taken to have. docs/how-to/first-gpu-run.md lists the same.
 IMAGE = (
     *("torch", "transformers", "sentencepiece", "tensorboard"),
     *("einops", "msgpack", "ninja", "psutil", "py-cpuinfo", "pyarrow", "rich", "xxhash", "pytest"),

@@ -256,7 +256,7 @@ def test_trials_share_the_cores_as_far_as_the_memory_allows(monkeypatch):
 @pytest.mark.slow
 def test_the_manuals_sweeps_run_at_reduced_size(data, tmp_path, trained, cli, monkeypatch):
     def blocks(language):
-        return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL | re.M)
+        return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/how-to/sweep.md").read_text(), re.DOTALL | re.M)
 
     monkeypatch.chdir(tmp_path)
     Path("small.yaml").write_text(blocks("yaml")[0])

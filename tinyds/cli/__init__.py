@@ -100,15 +100,20 @@ def _run(words: list[str]) -> None:
     elif words[0] not in COMMANDS:
         raise UserError(f"there is no command {words[0]}.{did_you_mean(words[0], COMMANDS)} See `tinyds --help`.")
     else:
-        command = importlib.import_module(f"tinyds.cli.{words[0]}")
-        parser = _Parser(
-            f"tinyds {words[0]}",
-            description=command.__doc__,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # or a later flag could break somebody's abbreviation
-        )
-        command.add_arguments(parser)
-        command.run(parser.parse_intermixed_args(words[1:]))
+        arguments = parser_of(words[0]).parse_intermixed_args(words[1:])
+        importlib.import_module(f"tinyds.cli.{words[0]}").run(arguments)
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
+    command = importlib.import_module(f"tinyds.cli.{name}")
+    parser = _Parser(
+        f"tinyds {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a later flag could break somebody's abbreviation
+    )
+    command.add_arguments(parser)
+    return parser
 
 
 def _report_thread_error(failed: threading.ExceptHookArgs) -> None:

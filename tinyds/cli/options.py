@@ -23,6 +23,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         "--config",
         action="append",
         default=[],
+        metavar="FILE",
         help=f"a YAML file or a preset ({', '.join(preset_names())}); may be repeated",
     )
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Every setting, with its default and meaning. `tinyds train --help` and docs/configuration.md come from here."""
+"""Every setting, with its default and meaning. `tinyds train --help` and the manual come from here."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args

@@ -11,7 +11,7 @@ from tinyds.core.errors import UserError, did_you_mean
 from tinyds.core.options import option
 
 REFUSALS = (
-    # Prep's, which docs/data.md describes.
+    # Prep's. docs/reference/refusals.md describes them all.
     "foreign-ids",
     "held-out-names",
     "ignored-files",
@@ -28,7 +28,7 @@ REFUSALS = (
     "template-drops",
     "unsplit-documents",
     "unused-flag",
-    # The others, which docs/refusals.md describes.
+    # The others.
     "ignored-setting",
     "unchecked-tokenizer",
     "other-tokenizer-class",

@@ -102,7 +102,13 @@ class SweepFolder:
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `sweep` returns.
+
+    `rows` are those of results.csv, best first. It is `finished` once every trial has finished or diverged. `scaling`
+    is scaling.json, for a sweep over size and training.max_flops.
+    """
+
     folder: Path
-    rows: list[dict[str, Any]]  # those of results.csv, best first
-    finished: bool  # whether every trial has finished or diverged
-    scaling: dict[str, Any] | None = None  # scaling.json, for a sweep over size and training.max_flops
+    rows: list[dict[str, Any]]
+    finished: bool
+    scaling: dict[str, Any] | None = None

@@ -10,10 +10,10 @@ from tinyds.core.heartbeat import heartbeat
 
 @dataclass
 class Event:
-    """A logged step or an evaluation."""
+    """A logged step or an evaluation. `metrics` are by their tags in TensorBoard, such as train/loss."""
 
     step: int
-    metrics: Mapping[str, float]  # by their tags in TensorBoard, such as train/loss and eval/loss
+    metrics: Mapping[str, float]
     stop_requested: bool = False
 
     def stop(self) -> None:

@@ -9,13 +9,19 @@ from tinyds.runs.metrics import read_metrics
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What `train` returns.
+
+    `model` is the final model or, for a paused run, its checkpoint. `results` has a finished run's results files, under
+    train, eval and test. `diverged` is whether the loss blew up and has not come back. `steps_trained` is by this call.
+    """
+
     run: Path
-    model: Path  # the final model or, for a paused run, its checkpoint
+    model: Path
     step: int
     finished: bool
-    results: dict[str, dict[str, Any]]  # the results files of a finished run, under train, eval and test
-    diverged: bool = False  # whether the loss blew up, and has not come back
-    steps_trained: int = 0  # by this call
+    results: dict[str, dict[str, Any]]
+    diverged: bool = False
+    steps_trained: int = 0
 
     @property
     def trained(self) -> bool:
