@@ -35,8 +35,12 @@ def _rank(arguments, environment, log, faults, folder):
     os.chdir(folder)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    import torch
+
     from tinyds.cli import main
 
+    # torch replaces its pool of threads at the first such call after a fork. Two threads that make it at once crash.
+    torch.set_num_threads(1)
     for fault in faults:
         fault.install(int(environment.get("RANK", 0)))
     sys.exit(main(arguments))
