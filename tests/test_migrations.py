@@ -8,6 +8,7 @@ import pytest
 
 from tinyds import migrations
 from tinyds.data.manifest import read_manifest
+from tinyds.preprocess.folder import StagingState
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import FORMAT_VERSION, TrainerState
@@ -64,7 +65,8 @@ def test_a_config_with_no_checksums_is_replaced_and_kept_if_it_has_a_comment(exa
     assert kept == ([text] if comment else []) and not run.ds_config.exists()
 
 
-def test_an_interrupted_prep_keeps_its_place_in_a_dataset():
+def test_a_released_preps_place_in_a_dataset_is_not_trusted():
     stored = json.loads((STORED / "a46079c/half-packed/.prep-partial/checkpoint.json").read_text())
     upgraded = migrations.upgrade_staging_state(stored | {"bookmark": {"file": 3}})
-    assert (upgraded["cursor"], upgraded["rules"]) == ({"file": 3}, 1)
+    state = StagingState.model_validate(upgraded)
+    assert state.is_unconfirmed and state.cursor is None and state.batches == 8
