@@ -69,6 +69,12 @@ def test_a_bare_yes_or_no_is_a_switch_and_a_date_is_text(typed):
     assert values == [False, True, False, "no", "2024-01-31"]
 
 
+def test_a_key_is_given_once_even_beside_a_merge_and_numbers_are_decimal_in_any_version():
+    with pytest.raises(ValueError, match="b is given twice"):
+        parse_yaml("x:\n  <<: {a: 5}\n  b: 1\n  b: 2")
+    assert parse_yaml("%YAML 1.1\n---\n<<: {a: 5, b: 1}\na: 0100\n_note: 1\n_note: 1") == {"a": 100, "b": 1, "_note": 1}
+
+
 def test_trainers_keys_take_numbers_and_switches_as_strings():
     given = {"warmup_ratio": "0.1", "max_steps": "-1", "bf16": "true", "label_smoothing_factor": "0.0"}
     training = load_config(overrides={"training": given}).settings.training

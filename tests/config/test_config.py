@@ -112,7 +112,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(saved, write):
     ("content", "message"),
     [
         ("training:\n\tseed: 1", "line 2.*spaces, not tabs"),
-        ("training: {seed: 1}\ntraining: {optim: muon}", "duplicate key .training"),
+        ("training: {seed: 1}\ntraining: {optim: muon}", "training is given twice"),
         (YAML.encode("latin-1"), "line 5.*UTF-8"),
         ("- a list", "holds a list"),
         ("trainig: {seed: 1}", "Did you mean training"),

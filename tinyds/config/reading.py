@@ -20,7 +20,10 @@ from tinyds.core.errors import UserError, first_line
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # after YAML's aliases are expanded
 _TAG = "tag:yaml.org,2002:"
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_SWITCHES = {
+    **dict.fromkeys(["yes", "Yes", "YES", "on", "On", "ON"], True),
+    **dict.fromkeys(["no", "No", "NO", "off", "Off", "OFF"], False),
+}
 _COMMENT_KEY = re.compile(r"[_#/$]|(\w+_)?(comments?|description|notes?|remarks?)(_?\d+)?$", re.IGNORECASE)
 # A config copied from a web page is spaced with no-break spaces. One between two words belongs to the text.
 _LAYOUT_NO_BREAK_SPACE = re.compile(r"(?<!\w)\xa0|\xa0(?=[\s#/,\]}]|$)")
@@ -32,7 +35,7 @@ def is_comment(key: Any) -> bool:
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Build a mapping, refusing a repeated key where JSON's parsers would silently keep the last."""
+    """Build a mapping, refusing a repeated key where the parsers would silently keep the last."""
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping and not is_comment(key):
@@ -42,11 +45,16 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Constructor(SafeConstructor):
-    """YAML 1.2, in which 6e-4, 0100 and 12:30 are what they look like, with two changes."""
+    """YAML 1.2, in which 6e-4, 0100 and 12:30 are what they look like, but for these changes."""
+
+    def construct_mapping(self, node: MappingNode, deep: bool = False) -> Any:
+        """Refuse a repeated key, as in JSON. ruamel's own check is off beside a merge."""
+        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, ScalarNode)])
+        return super().construct_mapping(node, deep)
 
     def construct_text(self, node: ScalarNode) -> str | bool:
         """Read a bare yes or no as a switch, as PyYAML does, and a date such as a run's name as text."""
-        return _SWITCHES.get(node.value.lower(), node.value) if node.style is None else node.value
+        return _SWITCHES.get(node.value, node.value) if node.style is None else node.value
 
 
 _Constructor.add_constructor(f"{_TAG}str", _Constructor.construct_text)
@@ -60,8 +68,9 @@ def parse_yaml(text: str, text_keys: Collection[str] = (), key: str = "") -> Any
     """
     parser = YAML(typ="safe", pure=True)
     parser.Constructor = _Constructor
+    parser.allow_duplicate_keys = True
     try:
-        root = parser.compose(text)
+        root = parser.compose(re.sub(r"(?m)^%YAML .*", "", text))  # under 1.1, 0100 would be 64
         if root is None:
             return None
         _keep_as_typed(root, key, text_keys)
