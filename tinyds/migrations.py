@@ -178,7 +178,7 @@ def upgrade_staging_state(state: Fields) -> Fields:
 
     Format 1 had no version. Its prep left held-out documents in training, ignored Megatron's .idx, counted outsized
     documents towards a share, and could take a chat's private-use characters for special tokens. Only a pass over all
-    the input shows whether that matters, so its bookmark is dropped.
+    the input shows whether that matters, so its place in a Hub dataset is dropped.
     """
     if "format_version" in state:
         return state

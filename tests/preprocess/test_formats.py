@@ -126,6 +126,13 @@ def test_separators(content, separator, expected, pack, write):
         ("a.csv", 'Export, March\n\n"a, b";text;n\n1;one, two;3\n', ["one, two"]),
         ("a.csv", 'text\none, two\n"def f(\na, text, b"\n', ["one, two", "def f(\na, text, b"]),
         ("a.csv", '"row\nnumber",text\n1,one\n', ["one"]),
+        ("a.json", '[{"text": "a"}]\n{"text": "b"}\n[{"text": "c"}]', ["a", "b", "c"]),
+        ("a.json", '[{"text": "a", "id": 18446744073709551615, "s (%):" : NaN}]', ["a"]),
+        ("a.json", '{"a": {"b": ["x"]}, "a.b": [{"text": "one"}]}', ["one"]),
+        ("a.csv", "review,Order no.\ngood one,1\nbad one,2\n", ["good one", "bad one"]),
+        ("a.csv", "tweet\nhello\nin 2019, 5\nbye\nnow\nstory\n", ["hello", "in 2019, 5", "bye", "now", "story"]),
+        ("a.csv", "By Bob, March 3, 2024\nid,text,tags (a;b),n\n1,one,a,2\n2,two,b,3\n", ["one", "two"]),
+        ("a.csv", ",tale\n0,one\n1,two\n", ["one", "two"]),
         ("a.json", '{"tags": ["x"], "prose": "one and two"}', ["one and two"]),
         ("a.json", '{"authors": [{"name": "x"}], "prose": "one, and two, and three"}', ["one, and two, and three"]),
         ("a.json", '{"refs": [{"title": "a long one"}], "text": "one"}', ["one"]),
@@ -142,7 +149,7 @@ def test_a_named_encoding_is_used_where_there_is_no_mark(saved_as, named, pack, 
 
 
 @pytest.mark.parametrize(
-    ("name", "compress"), [("a.txt.gz", bytes), ("a.txt", gzip.compress), ("a.txt.gz", bz2.compress)]
+    ("name", "compress"), [("a.txt.gz", bytes), ("a.txt", gzip.compress), ("a.txt.zst", bz2.compress)]
 )
 def test_a_misnamed_download_is_read(name, compress, pack, write):
     assert pack(write(name, compress(b"one"))).texts() == ["one"]
@@ -170,11 +177,12 @@ def test_a_misnamed_download_is_read(name, compress, pack, write):
         ("a.txt", "“Hello,” she said.".encode("utf-16-le"), "a.txt .* full of zero bytes.* --encoding"),
         ("a.json", '[\n"one",\n"\\ud800"]', "a.json, .* surrogate"),
         ("a.json", '["one", "\\udc00"]', "a.json, .* surrogate"),
+        ("a.json", '["a \\\\\\ud83d b"]', "a.json, .* surrogate"),
         ("a.json", '{"a": ' + "[" * 100_000, "nested over 100"),
         ("a.txt", "café".encode("utf-16-le"), "a.txt .* full of zero bytes.* --encoding utf-16-le"),
         ("font", b"\0\1\0\0\0\x0e", "is not text"),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_bad_input_is_refused_with_its_place(name, content, message, pack, write):
     with pytest.raises(UserError, match=message):

@@ -58,6 +58,32 @@ def test_a_long_document_is_removed_whole_and_knows_its_place(pack, write, monke
     assert packed.texts() == ["one"] and packed.manifest["removed"] == {"second": 1}
 
 
+class FirstCopies(Filter):
+    reason = "duplicate"
+
+    def __init__(self, context, prepared):
+        super().__init__(context, prepared)
+        self.seen = set()
+
+    def keeps(self, document):
+        is_new = document.content not in self.seen
+        self.seen.add(document.content)
+        return is_new
+
+
+def test_a_stage_remembers_nothing_of_an_earlier_pass(pack):
+    with with_stage(FirstCopies):
+        packed = pack(ROWS + ROWS[:7], tokenizer="bpe:270", validation=0.2)
+    assert sum(split["documents"] for split in packed.splits.values()) == 30
+    assert packed.manifest["removed"] == {"duplicate": 7}
+
+
+def test_data_that_was_packed_without_a_stage_is_not_up_to_date(pack):
+    packed = pack(ROWS)
+    with with_stage(GoodScore), pytest.raises(UserError, match="settings changed"):
+        pack(ROWS, out=packed.path)
+
+
 def test_a_filter_that_leaves_nothing_is_an_error(pack):
     with with_stage(GoodScore), pytest.raises(UserError, match=r"every document was removed \(1 as low_score\)"):
         pack(ROWS[:1])

@@ -54,7 +54,7 @@ class Manifest(BaseModel):
     fingerprint: str  # of the content alone: the same tokens give the same value wherever the folder lies
     splits: dict[str, Split]
     # Another program that writes this format may leave these out.
-    removed: dict[str, NonNegativeInt] = {}  # documents that another split has too, by the reason
+    removed: dict[str, NonNegativeInt] = {}  # documents that prep left out, by the reason
     allowed: list[str] = []  # the refusals that were lifted
     tokenizer_sha256: dict[str, str] = {}  # by file
     checksum: str | None = None  # of all the other fields

@@ -130,7 +130,7 @@ class ReadContext:
         self.cursor = copy.deepcopy(start) or Cursor()
         self.saved_cursors = SavedCursors(start)
         self.needs_all_fields = needs_all_fields  # or else Parquet and Arrow give only the columns that are packed
-        self.layouts: dict[Path, Any] = {}  # what a reader has learnt by going through a file. Passes may share it
+        self.outlines: dict[Path, Any] = {}  # what a reader has learnt by going through a file. Passes may share it
         self._topics: set[str] = set()
 
     def first_time(self, topic: str) -> bool:
@@ -155,8 +155,8 @@ class ReadContext:
         self.cursor.skipped[BAD_RECORD] += 1
         self.cursor.skipped_characters += length
 
-    def keeps(self, text: str | None, place: Place) -> bool:
-        """Whether to keep `text` as a document. An empty one is counted, and an undecodable one is a bad record."""
+    def is_usable(self, text: str | None, place: Place) -> bool:
+        """Whether `text` will do as a document. An empty one is counted, and an undecodable one is a bad record."""
         if not text or text.isspace():
             self.cursor.skipped[EMPTY] += 1
             return False

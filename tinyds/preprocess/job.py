@@ -19,7 +19,7 @@ from tinyds.preprocess.encoders.chat import ConversationEncoder
 from tinyds.preprocess.encoders.fast import FastEncoderDiffers
 from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.folder import OutputFolder, StagingState
-from tinyds.preprocess.pipeline import SPLITS, Pipeline
+from tinyds.preprocess.pipeline import SPLITS, Pipeline, Stage
 from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.preprocess.sources import InputFinder
@@ -37,6 +37,7 @@ from tinyds.tokenization.vocabulary import Vocabulary
 HASHED_UP_TO_BYTES = 256_000_000
 # Folders have been packed with just these settings in their digest. Any other counts only once it leaves its default.
 _ALWAYS_DIGESTED = {"block_size", *HELD_OUT, "text_column", "separator", "encoding", "limit", "skip_bad_records"}
+_NEVER_DIGESTED = {"Limit", "OverlapRemoval", "Holdout", "PackedOverlapRemoval"}  # likewise, any other stage counts
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             for doubt in finder.doubts:
                 observer.guard.refuse(*doubt)
 
-            pipeline = Pipeline(inputs, settings, observer, vocabulary if settings.tokenizer else None, STAGES)
+            pipeline = Pipeline(
+                inputs, settings, observer, vocabulary if settings.tokenizer else None, _stages_for(settings)
+            )
             if request:
                 vocabulary = train_vocabulary(request, pipeline.training_text(), observer)
             assert vocabulary
@@ -82,6 +85,10 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             manifest, skipped = packing.run()
             folder.publish(manifest, job, skipped)
             return PrepResult(folder.path, manifest, skipped)
+
+
+def _stages_for(settings: PrepSettings) -> list[type[Stage]]:
+    return [stage for stage in STAGES if stage.is_wanted(settings)]
 
 
 def _within_the_models_context(settings: PrepSettings, observer: Observer) -> PrepSettings:
@@ -128,14 +135,14 @@ class _Packing:
     def _write(self, state: StagingState) -> Cursor:
         """Write all that `state` lacks, and return the cursor at the end of the input."""
         context = self.pipeline.begin_pass("Packing", self.pipeline.inputs, start=state.cursor)
-        checks = [check(self.vocabulary, context) for check in CHECKS]
+        checks = [check(context, self.vocabulary) for check in CHECKS]
         write_shards(self.pipeline.documents(context, checks), self.encoder, self.folder, state, context)
         return context.cursor
 
     def _is_plain_text_as_read(self, end: Cursor) -> bool:
         """Whether the input is one that every release packs alike: see `migrations.upgrade_staging_state`."""
         is_plain_text = not self.pipeline.settings.chat and "ids" not in end.seen
-        return is_plain_text and not end.removed and not self.pipeline.stage(Holdout).spares_outsized
+        return is_plain_text and not end.removed and not self.pipeline.prepared[Holdout].spares_outsized
 
     def _state_so_far(self) -> StagingState:
         observer = self.pipeline.observer
@@ -153,8 +160,7 @@ class _Packing:
 
     def _empty_state(self, try_fast: bool = True) -> StagingState:
         self.folder.start_afresh()
-        names = [name for name in SPLITS if name in self.pipeline.splits]
-        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in names}
+        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in SPLITS}
         state = StagingState(job=self.job, try_fast=try_fast, splits=splits)
         state.allowed = self.pipeline.observer.guard.lifted  # one set, so that the state is saved with each new name
         return state
@@ -197,6 +203,8 @@ def describe_job(
     options |= settings.model_dump(exclude=left_out, exclude_defaults=True)
     if settings.chat:
         options["chat_template"] = template
+    if stages := [stage.__name__ for stage in _stages_for(settings) if stage.__name__ not in _NEVER_DIGESTED]:
+        options["stages"] = stages
     return {
         "input": digest({split: [_version(item, by_content) for item in items] for split, items in inputs.items()}),
         "tokenizer": digest(vocabulary.digest if vocabulary else settings.tokenizer_name),

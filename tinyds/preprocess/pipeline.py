@@ -7,7 +7,7 @@ then everything is packed.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
@@ -20,58 +20,67 @@ SPLITS = ("train", *HELD_OUT)  # in the order in which they are read
 
 
 class Stage(ABC):
-    """Maps documents to documents. `stages/__init__.py` lists the stages in their order."""
+    """Maps documents to documents. Each pass makes a new one, so its attributes may remember what it has seen."""
 
     reads_fields = False  # whether it looks at a record's other fields, which Parquet and Arrow must then convert
     # Whether it keeps all that it remembers in `memory`. If not, a resumed prep reads again from the first document.
     resumes_from_cursor = False
 
-    def __init__(self, pipeline: "Pipeline") -> None:  # noqa: B027 (most have nothing to prepare)
-        """Prepare, once for a job. `pipeline.staged` gives the documents as they come out of the earlier stages."""
+    def __init__(self, context: ReadContext, prepared: Any) -> None:
+        self.context = context
+        self.prepared = prepared
 
     @classmethod
-    def is_wanted(cls, pipeline: "Pipeline") -> bool:
+    def is_wanted(cls, settings: PrepSettings) -> bool:
         return True
 
+    @classmethod
+    def prepare(cls, upstream: "Pipeline") -> Any:
+        """Work out, once for a job, what every pass is given as `prepared`. `upstream` has the earlier stages."""
+        return None
+
     @abstractmethod
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
+    def apply(self, documents: Documents, split: str) -> Documents:
         """Yield what is left of the documents of one split's inputs. A pass calls this for each split in turn."""
 
-    def memory(self, context: ReadContext) -> dict[str, Any]:
-        """A place for JSON values that last for one pass, and are saved with its cursor."""
-        return context.cursor.stages.setdefault(type(self).__name__, {})
+    def finish(self) -> None:  # noqa: B027 (most have nothing to add)
+        """Judge the whole corpus, at the end of the pass that packs it."""
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """A place for JSON values that are saved with the pass's cursor."""
+        return self.context.cursor.stages.setdefault(type(self).__name__, {})
 
 
 class Filter(Stage):
     """A stage that removes whole documents. The manifest counts them under its `reason`."""
 
     reason: str
-    resumes_from_cursor = True
 
     @abstractmethod
     def keeps(self, document: Document) -> bool:
         """Judge a document. A very long one is judged by its first part."""
 
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
+    def apply(self, documents: Documents, split: str) -> Documents:
         is_kept = True
         for document in documents:
             if document.first:
                 is_kept = self.keeps(document)
                 if not is_kept:
-                    context.cursor.removed[self.reason] += 1
+                    self.context.cursor.removed[self.reason] += 1
             if is_kept:
                 yield document
 
 
 class Check(Stage):
-    """A stage that changes nothing. It sees the documents as they are read for packing, and may refuse them."""
+    """A stage that changes nothing. It sees the documents only as they are read for packing, and may refuse them."""
 
     resumes_from_cursor = True  # what it has forgotten by then was judged before the interruption
 
-    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
+    def __init__(self, context: ReadContext, vocabulary: Vocabulary) -> None:
         """`vocabulary` is the one that will encode the documents, whether it was named or trained."""
+        super().__init__(context, vocabulary)
         self.vocabulary = vocabulary
-        self.context = context
 
     @abstractmethod
     def see(self, document: Document) -> None: ...
@@ -79,10 +88,7 @@ class Check(Stage):
     def finish_input(self) -> None:
         """Judge the input that has just ended. This may be called again before there is another."""
 
-    def finish(self) -> None:
-        """Judge the whole corpus."""
-
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
+    def apply(self, documents: Documents, split: str) -> Documents:
         name = None
         for document in documents:
             if document.place.name != name:
@@ -91,9 +97,6 @@ class Check(Stage):
             self.see(document)
             yield document
         self.finish_input()
-
-
-SomeStage = TypeVar("SomeStage", bound=Stage)
 
 
 class Pipeline:
@@ -110,16 +113,11 @@ class Pipeline:
         self.settings = settings
         self.observer = observer
         self.vocabulary = vocabulary
-        self.splits = set(inputs)  # to which a stage adds any that it takes out of the training text
-        self._layouts: dict[Path, Any] = {}
-        wanted = [stage for stage in stages if stage.is_wanted(self)]
-        self._needs_all_fields = any(stage.reads_fields for stage in wanted)
-        self._stages: list[Stage] = []
-        for stage in wanted:
-            self._stages.append(stage(self))
-
-    def stage(self, kind: type[SomeStage]) -> SomeStage:
-        return next(stage for stage in self._stages if isinstance(stage, kind))
+        self._needs_all_fields = any(stage.reads_fields for stage in stages)
+        self._outlines: dict[Path, Any] = {}
+        self.prepared: dict[type[Stage], Any] = {}  # in the stages' order
+        for stage in stages:
+            self.prepared[stage] = stage.prepare(self)
 
     def begin_pass(self, label: str, splits: Iterable[str] = (), start: Cursor | None = None) -> ReadContext:
         """Start a pass with a progress bar. It will read the whole of `splits`."""
@@ -132,30 +130,38 @@ class Pipeline:
 
     def new_context(self, start: Cursor | None = None) -> ReadContext:
         context = ReadContext(self.settings, self.observer, self.vocabulary, start, self._needs_all_fields)
-        context.layouts = self._layouts
-        if not all(stage.resumes_from_cursor for stage in self._stages):
+        context.outlines = self._outlines
+        if not all(stage.resumes_from_cursor for stage in self.prepared):
             context.saved_cursors.stop_saving()
         return context
 
+    def training_documents(self, context: ReadContext) -> Documents:
+        """Return the documents of the training inputs. A stage may have moved some of them to another split."""
+        return self._through(self._new_stages(context), "train", context)
+
     def training_text(self) -> Iterable[str]:
         """Yield the text of the training split alone, for training a tokenizer."""
-        for document in self.staged("train", self.begin_pass("Sampling", ["train"])):
+        for document in self.training_documents(self.begin_pass("Sampling", ["train"])):
             if document.split == "train" and isinstance(document.content, str):
                 yield document.content
 
     def documents(self, context: ReadContext, checks: Sequence[Check]) -> Documents:
-        """Yield every split's documents, from where `context` starts. Then the checks judge what was read."""
+        """Yield every split's documents, from where `context` starts. Then the stages judge what was read."""
+        stages = [*checks, *self._new_stages(context)]
         for split in self.inputs:
-            yield from self.staged(split, context, checks)
+            yield from self._through(stages, split, context)
         for check in checks:
             check.finish_input()  # --limit may have ended the last one early
-            check.finish()
+        for stage in stages:
+            stage.finish()
 
-    def staged(self, split: str, context: ReadContext, checks: Sequence[Check] = ()) -> Documents:
-        """Return the documents of one split's inputs, as they come out of the stages."""
+    def _new_stages(self, context: ReadContext) -> list[Stage]:
+        return [stage(context, prepared) for stage, prepared in self.prepared.items()]
+
+    def _through(self, stages: Sequence[Stage], split: str, context: ReadContext) -> Documents:
         documents = self.read(split, context)
-        for stage in (*checks, *self._stages):
-            documents = stage.apply(documents, split, context)
+        for stage in stages:
+            documents = stage.apply(documents, split)
         if split == "train" and context.saved_cursors.start is None:
             return _requiring_training_text(documents, context)
         return documents

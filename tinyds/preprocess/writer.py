@@ -49,8 +49,8 @@ def _counted(items: Iterable[Item], cursor: Cursor) -> Iterator[Item]:
 
 
 def _unwritten_batches(items: Iterable[Item], encoder: Encoder[Item], state: StagingState) -> Iterator[list[Item]]:
-    """Batches depend on the input alone, so passing over those already written restores every stage's state."""
-    if state.cursor:  # where the items start
+    """Pass over what is written already. Batches depend on the input alone, so the later ones come out the same."""
+    if state.cursor:  # the pass began there, and not at the first item
         return _batches(itertools.islice(items, state.items - state.cursor.items, None), encoder)
     batches = _batches(items, encoder)
     state.items = sum(map(len, itertools.islice(batches, state.batches)))

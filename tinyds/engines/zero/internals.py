@@ -6,7 +6,7 @@ copy is flattened into partitions, and each rank holds only its own. A step make
 1. tinyds sets the loss scale (`set_loss_scale`), which DeepSpeed believes to be static.
 2. DeepSpeed runs the forward and backward passes on the working copy, and reduces the gradients so that each rank is
    left with those of its own partitions. Where memory allows it sees only the last micro-batch, to whose gradients
-   `accumulation.py` adds those of the others.
+   `engine.py` adds those of the others.
 3. DeepSpeed's `step` checks for overflow, takes the norm, unscales and clips. If anything is not finite, it stops
    there, and `gradient_norm` is infinite.
 4. Otherwise it calls `step` on the optimizer that it was given, once for each partition. That is our

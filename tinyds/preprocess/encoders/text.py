@@ -80,7 +80,7 @@ class TextEncoder(Encoder[Segment]):
         overlap = no_overlap
         for part in documents:
             if not isinstance(part.content, str):
-                yield Segment(part.split, part.content, first, part.last, part.packed)
+                yield Segment(part.split, part.content, part.first, part.last, part.packed)
                 continue
             text += part.content
             start = 0

@@ -1,14 +1,15 @@
 """Reads CSV and TSV as spreadsheets save them. Every cell is text: nothing becomes a number or a null.
 
 The standard library parses, because pyarrow.csv silently takes the rest of a file as one cell after an unclosed
-quotation mark. Only the header is sniffed for the delimiter, since prose is full of commas and semicolons.
+quotation mark. The delimiter is the one under which the first rows make the most regular table with a text column.
+csv.Sniffer does not serve, since prose is full of commas and semicolons.
 """
 
 import csv
 import io
 import itertools
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,92 +19,102 @@ from tinyds.preprocess.readers.columns import Record, choose_column, column_by_n
 from tinyds.preprocess.readers.records import first_records, read_records
 from tinyds.preprocess.readers.streams import TextFile, without_crlf
 
-_DELIMITERS = "\t;,|"  # if a header has several, the first
-_NO_DELIMITER = "\x1f"  # for a table of one column
-_QUOTED_CELL = re.compile(r'(^|[\t;,|]) *"')
-_SENTENCE = re.compile(r"""\w \w.*[.!]["”]?\s*\Z""", re.DOTALL)  # as no column is named
-_SNIFFED_CHARACTERS = 1000
-_MAX_TITLE_LINES = 20
+_DELIMITERS = ",;\t|"
+_ROWS_INSPECTED = 200
+_MAX_TITLE_ROWS = 20
+_MAX_TITLE_ROWS_OF_ONE_COLUMN = 3  # where a title looks like any row, and so does a row that reads "story"
 _NUMBER = re.compile(r"[\d\s.,:/%+\-]*(?:[eE][+-]?\d+)?")
 
 
-class _Line(NamedTuple):
-    """One of a file's first lines, as it would be read if it were the header."""
+class _Table(NamedTuple):
+    """What the start of a file looks like when it is parsed with one dialect."""
 
-    lines_above: int
-    delimiter: str
-    names: list[str]  # its cells that are not blank
+    dialect: dict[str, Any]  # options for csv.reader
+    title_rows: int  # rows above the header, blank ones aside
+    header: list[str]
+    names_text_column: bool
+    regularity: float  # about the share of rows that are as wide as the header
+
+    def plausibility(self) -> tuple[bool, float, int]:
+        return self.names_text_column, self.regularity, len(self.header)
 
 
-def read_csv(file: TextFile, source: str, context: ReadContext) -> Documents:
+def read_csv(file: TextFile, is_tsv: bool, source: str, context: ReadContext) -> Documents:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    head = io.StringIO(file.head, newline="").readlines()
-    header_line = _find_header(head, context)
-    if header_line is None:
+    dialects: list[dict[str, Any]] = [{"delimiter": delimiter} for delimiter in "\t" * is_tsv + _DELIMITERS]
+    if "\t" in file.head or is_tsv:  # many TSV files leave quotation marks as they are
+        dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})
+    tables = [_table_in(file.head, dialect, context) for dialect in dialects]
+    table = max(filter(None, tables), key=_Table.plausibility, default=None)  # the first wins a tie
+    if table is None:
         if any(line.strip(_DELIMITERS + " \r\n") for line in file.lines(context)):
             raise UserError(f"{file.path}, line 1: no header row can be read. Begin the file with its column names.")
         return
-    dialect = _dialect(head[header_line.lines_above :], header_line.delimiter)
-    records = _records(file, header_line.lines_above, dialect, context)
+    records = _records(file, table, context)
     sample = list(first_records(records))
     if not sample:
         return
     rows = [fields for _, fields in sample]
     holds_strings = {name: any(not _NUMBER.fullmatch(row.get(name, "")) for row in rows) for name in rows[0]}
     column = choose_column(str(file.path), holds_strings, rows, context)
-    if header_line.names.count(column) > 1:
+    if table.header.count(column) > 1:
         raise UserError(f'{file.path} has more than one "{column}" column. Rename all but one.')
     yield from read_records(source, itertools.chain(sample, records), context, column)
 
 
-def _find_header(head: list[str], context: ReadContext) -> _Line | None:
-    """Pass over any titles. A title has fewer cells than the header, even where a spreadsheet pads it."""
-    top = list(itertools.islice((line for line in _lines_as_headers(head) if line.names), _MAX_TITLE_LINES + 1))
-    if not top:
+def _table_in(head: str, dialect: dict[str, Any], context: ReadContext) -> _Table | None:
+    reader = csv.reader(io.StringIO(head, newline=""), strict=True, **dialect)
+    rows: list[list[str]] = []
+    broken = False
+    try:
+        for row in itertools.islice(filter(_filled_cells, reader), _ROWS_INSPECTED):
+            rows.append(row)
+    except csv.Error as error:
+        broken = "end of data" not in str(error)  # the head may well stop inside a cell
+    if not rows:
         return None
-    wide = (line for line in top if len(line.names) > 1 and not _SENTENCE.search(line.names[-1][-100:]))
-    first_wide = next(wide, None)
-    named = [line for line in top if column_by_name(line.names, context) is not None]
-    if first_wide:  # below a line that could be the header, a word such as "text" is more likely to be data
-        width = len(first_wide.names)
-        named = [line for line in named if line.lines_above <= first_wide.lines_above or len(line.names) > width]
+    if "skipinitialspace" not in dialect and _has_space_after_delimiter(rows):
+        return _table_in(head, {**dialect, "skipinitialspace": True}, context)
+
+    title_rows, names_text_column = _find_header(rows, context)
+    header = rows[title_rows]
+    body = rows[title_rows + 1 :]
+    regularity = (sum(len(row) == len(header) for row in body) + 1) / (len(body) + 1)
+    if broken:
+        regularity -= 1
+    if len(header) == 1 and not names_text_column:
+        regularity /= 2  # any delimiter that the file lacks gives one perfectly regular column
+    return _Table(dialect, title_rows, header, names_text_column, regularity)
+
+
+def _has_space_after_delimiter(rows: list[list[str]]) -> bool:
+    """Whether the first row and nearly all others have such a space, which is then no part of the cell."""
+    spaced = [row[1].startswith(" ") for row in rows if len(row) > 1]
+    return bool(spaced) and spaced[0] and sum(spaced) >= 0.9 * len(spaced)
+
+
+def _find_header(rows: list[list[str]], context: ReadContext) -> tuple[int, bool]:
+    """The index of the header row, and whether it names a text column."""
+    widths = Counter(len(row) for row in rows)
+    usual_width = max(widths, key=lambda width: (widths[width], width))
+    top = rows[:_MAX_TITLE_ROWS]
+    filled = [_filled_cells(row) for row in top]
+    if len(top[0]) == 2 and not top[0][0]:  # pandas gives its index no name
+        filled[0] += 1
+
+    # A title has fewer cells than the header, even where a spreadsheet pads it with empty ones.
+    full_rows = (i for i, row in enumerate(top) if len(row) == usual_width and filled[i] >= min(usual_width, 2))
+    first_full = next(full_rows, 0)
+
+    named = [i for i, row in enumerate(top) if column_by_name(row, context) is not None]
+    if usual_width > 1:
+        # Below a row that could be the header, a word such as "text" is more likely to be data.
+        named = [i for i in named if i <= first_full or filled[i] > filled[first_full]]
+    else:
+        named = [i for i in named if i <= _MAX_TITLE_ROWS_OF_ONE_COLUMN]
     if named:
-        return max(named, key=lambda line: len(line.names))
-    return first_wide or top[0]
-
-
-def _lines_as_headers(head: list[str]) -> Iterator[_Line]:
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    lines = enumerate(head)
-    for index, text in lines:
-        if text.count('"') % 2 and _QUOTED_CELL.search(text):  # the cell goes on until another odd line
-            for _, following in lines:
-                text += following
-                if following.count('"') % 2:
-                    break
-        try:
-            delimiter = sniffer.sniff(re.sub('"[^"]*"', "", text)[:_SNIFFED_CHARACTERS], _DELIMITERS).delimiter
-        except csv.Error:
-            delimiter = _NO_DELIMITER
-        cells = next(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), [])
-        yield _Line(index, delimiter, [cell for cell in cells if cell.strip()])
-
-
-def _dialect(lines: list[str], delimiter: str) -> dict[str, Any]:
-    """The options for `csv.reader`, from a table's first lines."""
-    dialect: dict[str, Any] = {"delimiter": delimiter}
-    lines = lines[:200]
-    spaced = [row[1].startswith(" ") for row in csv.reader(lines, **dialect) if len(row) > 1]
-    if spaced and spaced[0] and sum(spaced) >= 0.9 * len(spaced):  # such a space is no part of the cell
-        dialect["skipinitialspace"] = True
-    if delimiter == "\t":
-        try:
-            deque(csv.reader(lines, strict=True, **dialect), maxlen=0)
-        except csv.Error as error:
-            if "end of data" not in str(error):  # many TSV files leave quotation marks as they are
-                dialect["quoting"] = csv.QUOTE_NONE
-    return dialect
+        return max(named, key=lambda i: filled[i]), True
+    return first_full, False
 
 
 class _RowLines:
@@ -133,14 +144,14 @@ class _RowLines:
         del self.of_row[1:]
 
 
-def _records(file: TextFile, lines_above: int, dialect: dict[str, Any], context: ReadContext) -> Iterator[Record]:
-    name, skipped = str(file.path), context.cursor.skipped
+def _records(file: TextFile, table: _Table, context: ReadContext) -> Iterator[Record]:
+    name, skipped, header = str(file.path), context.cursor.skipped, table.header
     lines = _RowLines(file.lines(context))
-    for title in itertools.islice(lines, lines_above):
-        if title.strip(_DELIMITERS + ' "\r\n'):
-            skipped["title row"] += 1
-    header = next(csv.reader(lines, **dialect))
-    reader = csv.reader(lines, strict=True, **dialect)
+    reader = csv.reader(lines, strict=True, **table.dialect)
+    for _ in range(table.title_rows + 1):
+        next(filter(_filled_cells, reader), None)
+    if table.title_rows:
+        skipped["title row"] += table.title_rows
 
     def bad_row(problem: str, remedy: str) -> None:
         lines.keep_only_first()
@@ -164,7 +175,7 @@ def _records(file: TextFile, lines_above: int, dialect: dict[str, Any], context:
             problem = f"the header has {len(header)} cells, and this row {len(row)}"
             bad_row(problem, "Put cells that hold the delimiter in quotes")
         else:
-            if _has_swallowed_rows(lines.of_row, dialect["delimiter"], len(header)):
+            if _has_swallowed_rows(lines.of_row, table.dialect["delimiter"], len(header)):
                 context.refuse(
                     "stray-quote",
                     f"{file.path}, line {lines.row_start:,}: one cell runs on through {len(lines.of_row) - 1:,} "

@@ -63,7 +63,7 @@ def _read_text_format(path: Path, kind: str | None, source: str, context: ReadCo
             if kind is None and _starts_with_record(file.head, context):
                 kind = "jsonl"
             if is_table:
-                yield from read_csv(file, source, context)
+                yield from read_csv(file, kind == "tsv", source, context)
             elif kind in ("json", "jsonl"):
                 yield from read_records(source, json_records(file, kind, context), context)
             else:

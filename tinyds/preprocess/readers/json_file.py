@@ -1,11 +1,11 @@
 """Reads JSON a record at a time: lines, an array, objects one after another, or a list inside one object."""
 
 import json
-import math
 import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,16 @@ from tinyds.preprocess.readers.records import MAX_DEPTH, TOO_DEEP, is_too_deep
 from tinyds.preprocess.readers.streams import CHUNK_BYTES, TextFile, open_bytes, open_text
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab or control character in a string has only one meaning
-# ijson refuses the NaN that Python writes for a missing cell. A quotation mark that is placed so can only end a key.
-_PYTHONS_NAN = re.compile(r'"(?<=[^\\\s:,\[{]"):\s*(NaN|-?Infinity)')
+_MAX_MEMBERS = 1000  # an object with more is no wrapper around a list
+# ijson refuses the NaN that Python writes for a missing cell. The quotation mark must end a key, and not open a value.
+_PYTHONS_NAN = re.compile(r'"(?<!\\")(?<!":")(?<!": ")(?<!\[")\s*:\s*(NaN|-?Infinity)(?=\s*[,}])')
 # It turns the first half of a surrogate pair, if that is alone, into a question mark, and fails on the second.
-_HALF_A_PAIR = re.compile(r"\\ud(?<!\\...)([89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab].....)[c-f])", re.IGNORECASE)
-_MAX_MEMBERS = 1000  # an object with more is no wrapper around a list, and a record's further keys do not matter
+_HALF_A_PAIR = re.compile(r"\\ud([89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab].....)[c-f])", re.IGNORECASE)
+
+JsonEvent = tuple[str, Any]
+_START_OF_ARRAY: JsonEvent = ("start_array", None)
+_END_OF_ARRAY: JsonEvent = ("end_array", None)
+_END_OF_OBJECT: JsonEvent = ("end_map", None)
 
 
 def json_records(file: TextFile, kind: str, context: ReadContext) -> Iterator[Record]:
@@ -78,11 +83,11 @@ class _Feed:
     def __init__(self, file: TextFile) -> None:
         self._file = file
         self._unread = ""
-        self.room: float = math.inf  # the characters that may still be read before a record must end
+        self.room = MAX_RECORD_CHARACTERS  # the characters that may still be read before a record must end
 
     def read(self, size: int) -> bytes:
         text = self._read_through_a_comma(size)
-        if not is_unicode(text) or _HALF_A_PAIR.search(text):
+        if not is_unicode(text) or _HALF_A_PAIR.search(text.replace("\\\\", "  ")):
             raise ijson.JSONError(NOT_UNICODE)
         if "NaN" in text or "Infinity" in text:
             text = _PYTHONS_NAN.sub('": null', text)
@@ -102,41 +107,59 @@ class _Feed:
         return text
 
 
-class _Events:
-    """A file's JSON as ijson's events, within the limits on a record. Records are the values at `record_depth`."""
+class _Parser:
+    """Builds values from ijson's events. Its own `items` has no limits, and its memory grows as the depth squared."""
 
-    def __init__(self, file: TextFile, record_depth: int) -> None:
+    def __init__(self, file: TextFile) -> None:
         self._feed = _Feed(file)
-        self._record_depth = record_depth
-        self.depth = 0  # the arrays and objects that are open after the latest event
+        self.events = ijson.basic_parse(self._feed, multiple_values=True, buf_size=CHUNK_BYTES // 4)
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
+    def record(self, first: JsonEvent) -> Any:
         self._feed.room = MAX_RECORD_CHARACTERS
-        for event in ijson.basic_parse(self._feed, multiple_values=True, use_float=True, buf_size=CHUNK_BYTES // 4):
-            kind, _ = event
-            if kind in ("start_map", "start_array"):
-                self.depth += 1
-                if self.depth > MAX_DEPTH + self._record_depth:  # ijson's memory grows as the square of the depth
-                    raise ijson.JSONError(TOO_DEEP)
-            elif kind in ("end_map", "end_array"):
-                self.depth -= 1
-            if self.depth <= self._record_depth:
-                self._feed.room = MAX_RECORD_CHARACTERS
-            yield event
+        return self._value(first, MAX_DEPTH)
+
+    def records(self) -> Iterator[Any]:
+        """Yield the items of the array that has just begun."""
+        return map(self.record, iter(self.events.__next__, _END_OF_ARRAY))
+
+    def members(self) -> Iterator[tuple[str, JsonEvent]]:
+        """Yield each key of the object that has just begun, and its value's first event. The caller reads the rest."""
+        for _, key in iter(self.events.__next__, _END_OF_OBJECT):
+            yield key, next(self.events)
+
+    def _value(self, first: JsonEvent, levels_left: int) -> Any:
+        kind, value = first
+        if kind == "string":
+            return value
+        if kind not in ("start_map", "start_array"):
+            return float(value) if type(value) is Decimal else value  # `use_float` would refuse a 64-bit hash
+        if not levels_left:
+            raise ijson.JSONError(TOO_DEEP)
+        if kind == "start_map":
+            return {key: self._value(event, levels_left - 1) for key, event in self.members()}
+        return [self._value(event, levels_left - 1) for event in iter(self.events.__next__, _END_OF_ARRAY)]
 
 
 def _items(file: TextFile, context: ReadContext) -> Iterator[Any]:
+    """Yield each top-level value, the items of each such array, or the items of the one object's list of records."""
     start = file.head.lstrip()[:1]
-    if start == "[":
-        return ijson.items(ijson.parse(iter(_Events(file, record_depth=1))), "item")
-    key = _list_of_records(file.path, context) if start == "{" else None
-    if key is None:
-        return ijson.items(ijson.parse(iter(_Events(file, record_depth=0))), "") if start else iter(())
-    # Choosing the list has checked the limits.
-    items = ijson.items(_Feed(file), f"{key}.item", use_float=True, buf_size=CHUNK_BYTES // 4)
-    if context.settings.text_column and column_by_name([key], context):  # as in --text-column train.text
-        return ({key: item} for item in items)
-    return items
+    chosen = _list_of_records(file.path, context) if start == "{" else None
+    parser = _Parser(file)
+    for first in parser.events if start else ():
+        if first == _START_OF_ARRAY:
+            yield from parser.records()
+        elif chosen is None:
+            yield parser.record(first)
+        else:
+            yield from _items_of_member(chosen, parser, context)
+
+
+def _items_of_member(chosen: str, parser: _Parser, context: ReadContext) -> Iterator[Any]:
+    is_named = context.settings.text_column and column_by_name([chosen], context)  # as in --text-column train.text
+    for key, first in parser.members():
+        for item in parser.records() if first == _START_OF_ARRAY else [parser.record(first)]:
+            if key == chosen:
+                yield {key: item} if is_named else item
 
 
 def _item_values(file: TextFile, context: ReadContext) -> Iterator[tuple[Place, Any]]:
@@ -156,16 +179,23 @@ def _item_values(file: TextFile, context: ReadContext) -> Iterator[tuple[Place, 
 class _Member:
     """What one member of a file's outer object holds."""
 
-    characters: int = 0  # in its strings, at any depth
-    is_list: bool = False
-    keys: dict[str, None] = field(default_factory=dict)  # of its items
+    is_list: bool
+    characters: int = 0  # in its strings and objects, roughly
+    keys: list[str] = field(default_factory=list)  # of its first object
+
+    def add(self, item: Any) -> None:
+        if isinstance(item, str):
+            self.characters += len(item)
+        elif isinstance(item, dict):
+            self.keys = self.keys or list(item)
+            self.characters += sum(len(value if isinstance(value, str) else str(value)) for value in item.values())
 
 
 def _list_of_records(path: Path, context: ReadContext) -> str | None:
     """Choose the list that holds the documents, in a file such as {"data": [...]}. None if its objects are records."""
-    if path not in context.layouts:
-        context.layouts[path] = _members_of(path, context)
-    members: dict[str, _Member] = context.layouts[path]
+    if path not in context.outlines:
+        context.outlines[path] = _members_of(path, context)
+    members: dict[str, _Member] = context.outlines[path]
     lists = [key for key, member in members.items() if member.is_list and (member.keys or member.characters)]
     with_text = [key for key in lists if column_by_name(members[key].keys, context) is not None]
     named = column_by_name(members, context)
@@ -193,19 +223,13 @@ def _list_of_records(path: Path, context: ReadContext) -> str | None:
 def _members_of(path: Path, context: ReadContext) -> dict[str, _Member]:
     """Go through a file that begins with an object. If it is not that one object alone, it has no members."""
     members: dict[str, _Member] = {}
-    member = _Member()
     with open_bytes(path) as content, open_text(path, content, context) as file:
-        events = _Events(file, record_depth=2)
-        for kind, value in events:
-            if kind == "string":
-                member.characters += len(value)
-            elif kind == "map_key" and events.depth == 3 and len(member.keys) < _MAX_MEMBERS:
-                member.keys[value] = None
-            elif kind == "map_key" and events.depth == 1:
-                member = members[value] = _Member()
-            elif kind == "start_array" and events.depth == 2:
-                member.is_list = True
-            is_second_object = kind == "start_map" and events.depth == 1 and members
-            if is_second_object or len(members) > _MAX_MEMBERS:
+        parser = _Parser(file)
+        next(parser.events)
+        for key, first in parser.members():
+            member = members[key] = _Member(is_list=first == _START_OF_ARRAY)
+            for item in parser.records() if member.is_list else [parser.record(first)]:
+                member.add(item)
+            if len(members) > _MAX_MEMBERS:
                 return {}
-    return members
+        return {} if next(parser.events, None) else members

@@ -89,7 +89,7 @@ def _read_texts(records: Iterator[Record], column: str, context: ReadContext) ->
             context.bad_record(place, f'"{key}" holds {type(text).__name__}, not text', way_in([fields]))
         elif text and len(text) > MAX_RECORD_CHARACTERS:
             context.bad_record(place, TOO_LARGE, "Split it", len(text))
-        elif context.keeps(text, place):
+        elif context.is_usable(text, place):
             yield Document(text or "", place, fields)
 
 
@@ -109,7 +109,7 @@ def _read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
                 context.cursor.skipped[EMPTY] += 1
         elif is_too_deep([conversation.messages, conversation.tools]):  # inside a cell of JSON text, say
             context.bad_record(place, TOO_DEEP)
-        elif context.keeps(json.dumps(conversation, ensure_ascii=False, default=str), place):
+        elif context.is_usable(json.dumps(conversation, ensure_ascii=False, default=str), place):
             text = "".join(f"{message['content']}\n" for message in conversation.messages) or "\n"
             yield Document(text, place, fields, conversation=conversation)
 

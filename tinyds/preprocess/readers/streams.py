@@ -37,8 +37,8 @@ class _Content(io.RawIOBase):
         self._path = path
         self._file = file
         self._advance = advance
-        # Other than this, xopen goes by the content, as downloads get misnamed. It does not know pzstd's first bytes.
-        is_zstd = path.suffix.lower() in (".zst", ".zstd")
+        # Given no name, xopen goes by the first bytes, as downloads get misnamed. It does not know those of pzstd.
+        is_zstd = file.peek(4).startswith(b"\x50\x2a\x4d\x18")
         self._content = xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
         self._position = 0
 

@@ -27,7 +27,7 @@ def read_text(file: TextFile, context: ReadContext) -> Documents:
     for text, last in _split(file.chunks(), context):
         if first:
             may_have_text_later = text.isspace() and not last
-            keep = may_have_text_later or context.keeps(text, place)
+            keep = may_have_text_later or context.is_usable(text, place)
         elif keep and not is_unicode(text):
             raise UserError(
                 f"{place}: undecodable bytes, too far into a long document for it to be skipped. Name the file's "

@@ -21,9 +21,9 @@ def is_much(n_bad: int, share: float) -> bool:
 
 
 class LossCheck(Check):
-    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
-        super().__init__(vocabulary, context)
-        self._totals = self.memory(context)
+    def __init__(self, context: ReadContext, vocabulary: Vocabulary) -> None:
+        super().__init__(context, vocabulary)
+        self._totals = self.memory
         self._totals.setdefault("documents", 0)
         self._totals.setdefault("length", 0)
 

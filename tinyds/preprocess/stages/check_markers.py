@@ -19,8 +19,8 @@ _SEPARATOR_CODES = {"\0": r"\0", "\x1e": r"\x1e"}  # as --separator takes them
 
 
 class MarkerCheck(Check):
-    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
-        super().__init__(vocabulary, context)
+    def __init__(self, context: ReadContext, vocabulary: Vocabulary) -> None:
+        super().__init__(context, vocabulary)
         self._special = set(vocabulary.special_tokens.values())
         self._document_ends = {*_SEPARATOR_CODES, END_OF_TEXT, vocabulary.eos_token, "<|end_of_text|>", "</s>", "<eos>"}
         self._counts: Counter[str] = Counter()

@@ -26,8 +26,8 @@ class _Repeats:
 class RepeatCheck(Check):
     """Samples documents by their hash, so that a copy is sampled if its original is, and memory stays flat."""
 
-    def __init__(self, vocabulary: Vocabulary, context: ReadContext) -> None:
-        super().__init__(vocabulary, context)
+    def __init__(self, context: ReadContext, vocabulary: Vocabulary) -> None:
+        super().__init__(context, vocabulary)
         self._first_seen_in: dict[int, str] = {}  # by hash
         self._hash_limit = 2**64
         self._length = 0

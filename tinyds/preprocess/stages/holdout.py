@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, ReadContext
+from tinyds.preprocess.documents import PART_LENGTH, Document, Documents
 from tinyds.preprocess.pipeline import Pipeline, Stage
 from tinyds.preprocess.settings import HELD_OUT
 
@@ -46,25 +46,22 @@ class HeldOutShare:
     capped: bool = False  # the default validation split, which stops growing with the corpus
 
 
-class Holdout(Stage):
-    """Moves documents from the training split to those that were asked for as fractions."""
+class Allotment:
+    """The splits of the first documents, which are shared out exactly."""
 
-    resumes_from_cursor = True
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._observer = pipeline.observer
-        self._may_cut = not pipeline.settings.chat  # a corpus that has no document to spare gives the end of one
-        self._shares = _shares_asked_for(pipeline)
-        pipeline.splits.update(share.split for share in self._shares)
+    def __init__(self, upstream: Pipeline) -> None:
+        self._observer = upstream.observer
+        self._may_cut = not upstream.settings.chat  # a corpus that has no document to spare gives the end of one
+        self.shares = _shares_asked_for(upstream)
         self.spares_outsized = False  # whether some documents were too long to count towards a share
-        lengths = _survey(pipeline.staged("train", pipeline.begin_pass("Surveying"))) if self._shares else {}
-        self._surveyed = dict.fromkeys(lengths, _ALL_TRAIN)  # by the document's hash
-        for share in self._shares:
+        lengths = _survey(upstream.training_documents(upstream.begin_pass("Surveying"))) if self.shares else {}
+        self.routes = dict.fromkeys(lengths, _ALL_TRAIN)  # by the document's hash
+        for share in self.shares:
             self._allot(share, lengths)
 
     def _allot(self, share: HeldOutShare, lengths: dict[int, int]) -> None:
         """Give a split whole documents, up to about its share. Failing that, give it the end of the longest."""
-        in_training = [key for key in sorted(lengths) if self._surveyed[key][0].split == "train"]
+        in_training = [key for key in sorted(lengths) if self.routes[key][0].split == "train"]
         if not in_training:
             return
         longest = max(in_training, key=lambda key: lengths[key])
@@ -86,28 +83,39 @@ class Holdout(Stage):
             chosen = _choose(spare, lengths, _target(share, usual))
             self.spares_outsized = True
         for key in chosen:
-            self._surveyed[key] = (Destination(0, share.split),)
+            self.routes[key] = (Destination(0, share.split),)
 
     def _cut_from_end(self, key: int, length: int, split: str, wanted: int) -> None:
         """Give `split` the last `wanted` characters or ids that a document still has in training."""
-        earlier_cuts = self._surveyed[key][1:]
+        earlier_cuts = self.routes[key][1:]
         end = earlier_cuts[0].start if earlier_cuts else length
         if self._may_cut and end > wanted:
-            self._surveyed[key] = (*_ALL_TRAIN, Destination(end - wanted, split), *earlier_cuts)
+            self.routes[key] = (*_ALL_TRAIN, Destination(end - wanted, split), *earlier_cuts)
             self._observer.note(f"no whole document can be spared, so the {split} split is cut from the end of one.")
         else:
             self._observer.note(f"the corpus is too short to have a {split} split.")
 
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
-        if split != "train" or not self._shares:
-            yield from documents
-            return
-        memory = self.memory(context)
+
+class Holdout(Stage):
+    """Moves documents from the training split to those that were asked for as fractions."""
+
+    resumes_from_cursor = True
+    prepared: Allotment
+
+    @classmethod
+    def prepare(cls, upstream: Pipeline) -> Allotment:
+        return Allotment(upstream)
+
+    def apply(self, documents: Documents, split: str) -> Documents:
+        return self._routed(documents) if split == "train" and self.prepared.shares else documents
+
+    def _routed(self, documents: Documents) -> Documents:
+        memory = self.memory
         memory.setdefault("seen_length", 0)
         memory.setdefault("capped_length", 0)
         capped_keys = memory.setdefault("capped_keys", [])  # the hashes of the default validation split's documents
-        is_capped = any(share.capped for share in self._shares)
-        remembered = dict.fromkeys(capped_keys, _ALL_VALIDATION) | self._surveyed
+        is_capped = any(share.capped for share in self.prepared.shares)
+        remembered = dict.fromkeys(capped_keys, _ALL_VALIDATION) | self.prepared.routes
         route = _ALL_TRAIN
         offset = 0  # of the part in its document
         for part in documents:
@@ -137,7 +145,7 @@ class Holdout(Stage):
     def _draw(self, key: int, length: int, seen: int, held: int, n_remembered: int) -> Route:
         """Route a document that was not surveyed. Its hash is a point in [0, 1), where each share has a stretch."""
         position = key / 2**64
-        for share in self._shares:
+        for share in self.prepared.shares:
             if 0 <= position < share.fraction:
                 has_room = held + length <= CAP_LENGTH and n_remembered < CAP_DOCUMENTS and length < PART_LENGTH
                 survives_thinning = position * seen < share.fraction * THINNING_LENGTH

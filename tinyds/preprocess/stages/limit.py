@@ -2,28 +2,29 @@
 
 import numpy as np
 
-from tinyds.preprocess.documents import Documents, ReadContext
-from tinyds.preprocess.pipeline import Pipeline, Stage
+from tinyds.preprocess.documents import Documents
+from tinyds.preprocess.pipeline import Stage
+from tinyds.preprocess.settings import PrepSettings
 
 
 class Limit(Stage):
     resumes_from_cursor = True
 
     @classmethod
-    def is_wanted(cls, pipeline: Pipeline) -> bool:
-        return pipeline.settings.limit is not None
+    def is_wanted(cls, settings: PrepSettings) -> bool:
+        return settings.limit is not None
 
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
+    def apply(self, documents: Documents, split: str) -> Documents:
         if split != "train":
             yield from documents
             return
-        memory = self.memory(context)
-        remaining: int = memory.get("remaining", context.settings.limit or 0)
+        memory, vocabulary = self.memory, self.context.vocabulary
+        remaining: int = memory.get("remaining", self.context.settings.limit or 0)
         if remaining <= 0:
             return
         for document in documents:
-            if document.packed and context.vocabulary:  # each EOS ends a document
-                ends = np.flatnonzero(document.content == context.vocabulary.eos_id)
+            if document.packed and vocabulary:  # each EOS ends a document
+                ends = np.flatnonzero(document.content == vocabulary.eos_id)
                 if len(ends) >= remaining:
                     document.content = document.content[: ends[remaining - 1] + 1]
                     document.last = True

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from tinyds.core.options import option
-from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, Place, ReadContext
+from tinyds.preprocess.documents import PART_LENGTH, Document, Documents, Place
 from tinyds.preprocess.pipeline import Pipeline, Stage
 from tinyds.preprocess.settings import HELD_OUT
 from tinyds.tokenization.vocabulary import Vocabulary
@@ -28,45 +28,46 @@ class OverlapRemoval(Stage):
     """Removes each document, row or file of ids that is held out as a whole. The test split loses nothing."""
 
     resumes_from_cursor = True
+    prepared: "dict[str, HeldOutDocuments]"  # by the split that they are removed from
 
     @classmethod
-    def is_wanted(cls, pipeline: Pipeline) -> bool:
-        return any(split in pipeline.inputs for split in HELD_OUT)
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        context = pipeline.begin_pass("Reading the held-out sources")
-        first = next(pipeline.read("train", context))
+    def prepare(cls, upstream: Pipeline) -> "dict[str, HeldOutDocuments]":
+        if upstream.inputs.keys().isdisjoint(HELD_OUT):
+            return {}
+        context = upstream.begin_pass("Reading the held-out sources")
+        first = next(upstream.read("train", context))
 
         def read(splits: list[str]) -> Documents:
-            own_context = pipeline.new_context()
+            own_context = upstream.new_context()
             own_context.cursor.rows_are_documents.update(context.cursor.rows_are_documents)  # as training decides it
             for split in splits:
-                yield from pipeline.read(split, own_context)
+                yield from upstream.read(split, own_context)
 
         def documents_of(*splits: str) -> HeldOutDocuments:
-            given = [split for split in splits if split in pipeline.inputs]
-            return HeldOutDocuments(partial(read, given), pipeline.vocabulary)
+            given = [split for split in splits if split in upstream.inputs]
+            return HeldOutDocuments(partial(read, given), upstream.vocabulary)
 
-        self.held_out = {"train": documents_of(*HELD_OUT)}  # by the split that they are removed from
-        self.held_out["train"].hashes(of_text=isinstance(first.content, str))  # now, under this pass's progress bar
-        if all(split in pipeline.inputs for split in HELD_OUT):
+        held_out = {"train": documents_of(*HELD_OUT)}
+        held_out["train"].hashes(of_text=isinstance(first.content, str))  # now, under this pass's progress bar
+        if all(split in upstream.inputs for split in HELD_OUT):
             test = documents_of("test")
             if test.holds_all(documents_of("validation")):
                 way_out = f"Give each its own source, or pass {option('test')} 0 for none"
                 context.refuse("same-held-out", "every validation document is in the test split too", way_out)
             else:
-                self.held_out["validation"] = test
+                held_out["validation"] = test
+        return held_out
 
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
-        if split not in self.held_out:
-            yield from documents
-            return
+    def apply(self, documents: Documents, split: str) -> Documents:
+        return self._without(self.prepared[split], documents, _REASONS[split]) if split in self.prepared else documents
+
+    def _without(self, held_out: "HeldOutDocuments", documents: Documents, reason: str) -> Documents:
         n_removed = 0
         for document in documents:
             if document.first:
-                n_removed = self.held_out[split].count_if_held_whole(document)
+                n_removed = held_out.count_if_held_whole(document)
                 if n_removed:
-                    context.cursor.removed[_REASONS[split]] += n_removed
+                    self.context.cursor.removed[reason] += n_removed
             if not n_removed:
                 yield document
 
@@ -75,27 +76,27 @@ class PackedOverlapRemoval(Stage):
     """Removes the held-out documents that lie inside packed ids. It cuts the ids anew, so it comes after Holdout."""
 
     resumes_from_cursor = True  # until it meets packed ids
+    prepared: "dict[str, HeldOutDocuments]"
 
     @classmethod
-    def is_wanted(cls, pipeline: Pipeline) -> bool:
-        return OverlapRemoval.is_wanted(pipeline)
+    def prepare(cls, upstream: Pipeline) -> "dict[str, HeldOutDocuments]":
+        return upstream.prepared[OverlapRemoval]
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._held_out = pipeline.stage(OverlapRemoval).held_out
+    def apply(self, documents: Documents, split: str) -> Documents:
+        return self._without(self.prepared[split], documents, _REASONS[split]) if split in self.prepared else documents
 
-    def apply(self, documents: Documents, split: str, context: ReadContext) -> Documents:
-        for (its_split, packed), group in itertools.groupby(documents, lambda each: (each.split, each.packed)):
-            if not packed or split not in self._held_out:
+    def _without(self, held_out: "HeldOutDocuments", documents: Documents, reason: str) -> Documents:
+        for (split, packed), group in itertools.groupby(documents, lambda each: (each.split, each.packed)):
+            if not packed:
                 yield from group
                 continue
-            context.saved_cursors.stop_saving()  # ids are held back here until their document ends
-            held_out = self._held_out[split]
+            self.context.saved_cursors.stop_saving()  # ids are held back here until their document ends
             for place, inside in held_out.documents_inside(group):
                 kept = [ids for ids in inside if not held_out.holds(ids)]
                 if len(kept) < len(inside):
-                    context.cursor.removed[_REASONS[split]] += len(inside) - len(kept)
+                    self.context.cursor.removed[reason] += len(inside) - len(kept)
                 if kept:
-                    yield Document(np.concatenate(kept), place, fields={}, packed=True, split=its_split)
+                    yield Document(np.concatenate(kept), place, fields={}, packed=True, split=split)
 
 
 class _StreamCutter:
