@@ -315,7 +315,7 @@ def export(
     public: Annotated[bool, Flag("let --push create a public repository, or upload to one")] = False,
     allow: Allow = (),
 ) -> Path:
-    """Write a model as a folder that needs nothing from tinyds, and return it. The arguments are the flags."""
+    """Write a model to `out`, as a folder that needs nothing from tinyds, and return that folder."""
     if dtype not in (*DTYPE_NAMES, *DTYPE_NAMES.values()):
         raise UserError(f"{option('dtype')} must be one of {', '.join(DTYPE_NAMES)}, not {dtype}.")
     if gguf_type not in (None, *GGUF_TYPES):

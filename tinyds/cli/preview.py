@@ -38,7 +38,7 @@ def _layouts(plan: Plan, training: TrainingSettings) -> dict[str, Layout]:
     layouts = {}
     for engine in _ENGINES:
         allowed = layouts_of(engine, training, plan.machine)
-        layouts[engine], _ = fit(plan.workload, allowed, [plan.batch], plan.machine)
+        layouts[engine], _ = fit(plan.workload, allowed, [plan.batch])
     return layouts
 
 

@@ -97,7 +97,7 @@ class ModelSettings(_Section):
     model_type: Name | None = None
     """Any causal architecture in transformers. Its config's fields are settings too. Unset: llama."""
     config: Local | None = None
-    """A JSON file that describes the model: a transformers config.json, or an Archai architecture."""
+    """The model's description: a transformers config.json, its folder or Hub name, or an Archai architecture."""
     pretrained: Location | None = None
     """A folder or Hub name whose weights the run starts from."""
     module: Name | None = None

@@ -18,7 +18,7 @@ _BUCKET_ELEMENTS = 25e6  # as in the bundled ds_configs, and in a group of FSDP'
 class StateBytes:
     """The sizes of a whole model's state."""
 
-    width: int  # of one value in the working precision
+    per_value: int  # in the working precision
     weights: int  # the fp32 master weights
     gradient: int  # in fp32. Frozen parameters have none
     moments: int
@@ -39,7 +39,7 @@ class StateBytes:
 
     @property
     def bucket(self) -> float:
-        return min(self.width * _BUCKET_ELEMENTS, self.working_gradient)
+        return min(self.per_value * _BUCKET_ELEMENTS, self.working_gradient)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Replicated(Layout):
         return [1]
 
     def state_bytes(self, state: StateBytes, batch: Batch) -> float:
-        return state.for_optimizer + (state.working_weights if state.width < 4 else 0)
+        return state.for_optimizer + (state.working_weights if state.per_value < 4 else 0)
 
     def exchanged_bytes(self, state: StateBytes, batch: Batch) -> float:
         return 2 * others_share(batch.ranks) * state.gradient
@@ -186,7 +186,7 @@ class Zero3(_Zero):
 
     def exchanged_bytes(self, state: StateBytes, batch: Batch) -> float:
         # It keeps the last blocks for the backward pass, as far as its prefetching reaches.
-        gathered_twice = max(0, state.working_weights - state.outside_blocks - state.width * _BUCKET_ELEMENTS)
+        gathered_twice = max(0, state.working_weights - state.outside_blocks - state.per_value * _BUCKET_ELEMENTS)
         gathers = others_share(self.shard_size) * (state.working_weights + gathered_twice)
         return self._exchanges(batch) * (gathers + self._reduce_scatter_share(state) * state.working_gradient)
 

@@ -11,7 +11,12 @@ class AdamW(Algorithm):
     moments = ("exp_avg", "exp_avg_sq")
 
     def update(
-        self, gradients: Tensors, moments: Mapping[str, Tensors], updates: int, learning_rate: float, decay: float
+        self,
+        gradients: Tensors,
+        moments: Mapping[str, Tensors],
+        n_updates: int,
+        learning_rate: float,
+        weight_decay: float,
     ) -> None:
         names = [name for name, gradient in gradients.items() if gradient.numel()]  # a rank's piece may be empty
         if not names:
@@ -23,13 +28,13 @@ class AdamW(Algorithm):
             exp_avgs=[moments[name]["exp_avg"] for name in names],
             exp_avg_sqs=[moments[name]["exp_avg_sq"] for name in names],
             max_exp_avg_sqs=[],
-            state_steps=list(weights[0].new_full((len(weights),), updates)),
+            state_steps=list(weights[0].new_full((len(weights),), n_updates)),
             fused=True,
             amsgrad=False,
             beta1=self.hyperparameters.adam_beta1,
             beta2=self.hyperparameters.adam_beta2,
             lr=learning_rate,
-            weight_decay=decay,
+            weight_decay=weight_decay,
             eps=self.hyperparameters.adam_epsilon,
             maximize=False,
         )

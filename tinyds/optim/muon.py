@@ -26,7 +26,12 @@ class Muon(Algorithm):
     needs_whole_matrices = True
 
     def update(
-        self, gradients: Tensors, moments: Mapping[str, Tensors], updates: int, learning_rate: float, decay: float
+        self,
+        gradients: Tensors,
+        moments: Mapping[str, Tensors],
+        n_updates: int,
+        learning_rate: float,
+        weight_decay: float,
     ) -> None:
         momentum = self.hyperparameters.muon_momentum
         for shape, owners in self._rounds(gradients):
@@ -37,8 +42,8 @@ class Muon(Algorithm):
             torch._foreach_lerp_(round_momenta, round_gradients, 1 - momentum)
             directions = torch._foreach_lerp(round_gradients, round_momenta, momentum)  # Nesterov's look-ahead
             self._orthogonalize(dict(zip(owners, directions, strict=True)), owners)
-            if decay:
-                torch._foreach_mul_(weights, 1 - learning_rate * decay)
+            if weight_decay:
+                torch._foreach_mul_(weights, 1 - learning_rate * weight_decay)
             # This factor gives the update AdamW's usual size, so that learning rates carry over.
             size_of_adamw = 0.2 * max(shape[-2:]) ** 0.5
             torch._foreach_add_(weights, directions, alpha=-learning_rate * size_of_adamw)

@@ -47,9 +47,14 @@ class Algorithm(ABC):
 
     @abstractmethod
     def update(
-        self, gradients: Tensors, moments: Mapping[str, Tensors], updates: int, learning_rate: float, decay: float
+        self,
+        gradients: Tensors,
+        moments: Mapping[str, Tensors],
+        n_updates: int,
+        learning_rate: float,
+        weight_decay: float,
     ) -> None:
-        """Update the pieces that `gradients` names, and their moments. `updates` counts those before this one."""
+        """Update the pieces that `gradients` names, and their moments. `n_updates` counts those before this one."""
 
 
 def algorithm_of(role: str, optim: str) -> type[Algorithm]:

@@ -121,7 +121,7 @@ def _layout_and_batch(config: Config, workload: Workload, engine: str, kept_batc
     batches = candidate_batches(batch, seq_len, training, machine)
     layouts = layouts_of(engine, training, machine)
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
-    return fit(workload, layouts, batches, machine)
+    return fit(workload, layouts, batches)
 
 
 def _data(config: Config, corpus: Corpus, tokenizer: Tokenizer, model: ModelSpec) -> DataPlan:

@@ -180,7 +180,7 @@ def candidate_batches(batch: Batch, seq_len: int, training: TrainingSettings, ma
     return batch.splits(largest_micro=max(1, tokens * batch.sequence_parallel_size // seq_len))
 
 
-def fit(workload: Workload, layouts: list[Layout], batches: list[Batch], machine: Machine) -> tuple[Layout, Batch]:
+def fit(workload: Workload, layouts: list[Layout], batches: list[Batch]) -> tuple[Layout, Batch]:
     """The first layout that has room for an efficient micro-batch, with the largest that it has room for.
 
     Failing that, it is the last layout, with whatever fits or else the smallest micro-batch.
@@ -189,6 +189,6 @@ def fit(workload: Workload, layouts: list[Layout], batches: list[Batch], machine
     choices = [(layout, batch) for layout in layouts for batch in efficient or batches[:1]]
     choices += [(layouts[-1], batch) for batch in batches]
     for layout, batch in choices:
-        if workload.memory_bytes(layout, batch) <= usable_bytes(machine):
+        if workload.memory_bytes(layout, batch) <= usable_bytes(workload.machine):
             return layout, batch
     return choices[-1]

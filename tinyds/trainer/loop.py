@@ -15,9 +15,9 @@ from tinyds.tracking.report import Report
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.meter import Meter
 from tinyds.trainer.profiling import Profiler
+from tinyds.trainer.recovery import describe_divergence
 from tinyds.trainer.resume import trainer_state
 from tinyds.trainer.stopping import StopFlags, StopReason
-from tinyds.trainer.summary import describe_divergence
 
 
 @dataclass

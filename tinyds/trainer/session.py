@@ -24,7 +24,7 @@ from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
 from tinyds.storage.urls import with_urls
 from tinyds.tracking.callbacks import Callback, Callbacks
-from tinyds.trainer import dry_run, resume, setup, summary
+from tinyds.trainer import dry_run, recovery, resume, setup, summary
 from tinyds.trainer.loop import Loop
 from tinyds.trainer.result import TrainResult
 from tinyds.trainer.setup import catch_up_trackers
@@ -114,7 +114,7 @@ def _train(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
             loop.checkpoints.wait()
         with contextlib.suppress(TinydsError):  # the advice names a checkpoint, which must be uploaded by then
             storage.wait(world)
-        advice = world.on_leader(lambda: summary.way_back(plan, progress.loss_watch.last_good_step))
+        advice = world.on_leader(lambda: recovery.way_back(plan, progress.loss_watch.last_good_step))
         raise Diverged(f"the run diverged: {error} {advice}") from error
     finally:
         heartbeat.wind_down()
@@ -130,7 +130,7 @@ def _train(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
 def _warn_if_diverged(plan: Plan, progress: Progress) -> None:
     watch = progress.loss_watch
     if watch.divergence and watch.has_diverged:
-        console.warn(summary.describe_divergence(plan, watch.divergence))
+        console.warn(recovery.describe_divergence(plan, watch.divergence))
 
 
 def _intact_final_step(folder: RunFolder) -> int | None:
