@@ -178,11 +178,12 @@ def test_a_misnamed_download_is_read(name, compress, pack, write):
         ("a.json", '[\n"one",\n"\\ud800"]', "a.json, .* surrogate"),
         ("a.json", '["one", "\\udc00"]', "a.json, .* surrogate"),
         ("a.json", '["a \\\\\\ud83d b"]', "a.json, .* surrogate"),
+        ("a.json", '{"columns": ["id", "text"], "data": [[1, "one and two"]]}', "cannot tell which column"),
         ("a.json", '{"a": ' + "[" * 100_000, "nested over 100"),
         ("a.txt", "café".encode("utf-16-le"), "a.txt .* full of zero bytes.* --encoding utf-16-le"),
         ("font", b"\0\1\0\0\0\x0e", "is not text"),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_bad_input_is_refused_with_its_place(name, content, message, pack, write):
     with pytest.raises(UserError, match=message):

@@ -180,15 +180,16 @@ class _Member:
     """What one member of a file's outer object holds."""
 
     is_list: bool
-    characters: int = 0  # in its strings and objects, roughly
+    has_records: bool = False  # strings or objects
+    characters: int = 0  # roughly
     keys: list[str] = field(default_factory=list)  # of its first object
 
     def add(self, item: Any) -> None:
-        if isinstance(item, str):
-            self.characters += len(item)
-        elif isinstance(item, dict):
+        self.has_records |= isinstance(item, str | dict)
+        if isinstance(item, dict):
             self.keys = self.keys or list(item)
-            self.characters += sum(len(value if isinstance(value, str) else str(value)) for value in item.values())
+        for value in item.values() if isinstance(item, dict) else [item]:
+            self.characters += len(str(value))
 
 
 def _list_of_records(path: Path, context: ReadContext) -> str | None:
@@ -196,7 +197,7 @@ def _list_of_records(path: Path, context: ReadContext) -> str | None:
     if path not in context.outlines:
         context.outlines[path] = _members_of(path, context)
     members: dict[str, _Member] = context.outlines[path]
-    lists = [key for key, member in members.items() if member.is_list and (member.keys or member.characters)]
+    lists = [key for key, member in members.items() if member.is_list and member.has_records]
     with_text = [key for key in lists if column_by_name(members[key].keys, context) is not None]
     named = column_by_name(members, context)
     if named is not None:
