@@ -83,7 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def map_and_group(corpus: Path, out: Path) -> None:
     """The usual recipe: tokenize with a batched map on every core, then concatenate and cut into blocks."""
-    from datasets import load_dataset
+    from datasets import Dataset
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
@@ -96,7 +96,11 @@ def map_and_group(corpus: Path, out: Path) -> None:
         ids = list(itertools.chain.from_iterable(batch["input_ids"]))
         return {"input_ids": [ids[i : i + BLOCK_SIZE] for i in range(0, len(ids) - BLOCK_SIZE + 1, BLOCK_SIZE)]}
 
-    texts = load_dataset("json", data_files=str(corpus), split="train", cache_dir=str(out))
+    def records() -> Iterator[dict[str, str]]:
+        with corpus.open("rb") as file:
+            yield from map(json.loads, file)
+
+    texts = Dataset.from_generator(records, cache_dir=str(out))  # Arrow's JSON reader fails on the longest documents
     encoded = texts.map(tokenize, batched=True, num_proc=cores(), remove_columns=["text"])
     encoded.map(group, batched=True, num_proc=cores())
 

@@ -57,6 +57,7 @@ def settings(scratch: Path, batch: int, ranks: int = 1, **training: Any) -> dict
     output = {"eval_steps": 0, "eval_on_start": False, "save_steps": 0, "output_dir": str(scratch / "run")}
     return {
         "model.pretrained": str(scratch / "model"),
+        "training.allow": ["unchecked-tokenizer"],  # the weights are random, and have no tokenizer
         "data.path": str(scratch / "data"),
         "training": constants | sizes | output | training,
     }
