@@ -107,7 +107,7 @@ class _Feed:
         return text
 
 
-class _Parser:
+class _ValueBuilder:
     """Builds values from ijson's events. Its own `items` has no limits, and its memory grows as the depth squared."""
 
     def __init__(self, file: TextFile) -> None:
@@ -144,20 +144,20 @@ def _items(file: TextFile, context: ReadContext) -> Iterator[Any]:
     """Yield each top-level value, the items of each such array, or the items of the one object's list of records."""
     start = file.head.lstrip()[:1]
     chosen = _list_of_records(file.path, context) if start == "{" else None
-    parser = _Parser(file)
-    for first in parser.events if start else ():
+    builder = _ValueBuilder(file)
+    for first in builder.events if start else ():
         if first == _START_OF_ARRAY:
-            yield from parser.records()
+            yield from builder.records()
         elif chosen is None:
-            yield parser.record(first)
+            yield builder.record(first)
         else:
-            yield from _items_of_member(chosen, parser, context)
+            yield from _items_of_member(chosen, builder, context)
 
 
-def _items_of_member(chosen: str, parser: _Parser, context: ReadContext) -> Iterator[Any]:
+def _items_of_member(chosen: str, builder: _ValueBuilder, context: ReadContext) -> Iterator[Any]:
     is_named = context.settings.text_column and column_by_name([chosen], context)  # as in --text-column train.text
-    for key, first in parser.members():
-        for item in parser.records() if first == _START_OF_ARRAY else [parser.record(first)]:
+    for key, first in builder.members():
+        for item in builder.records() if first == _START_OF_ARRAY else [builder.record(first)]:
             if key == chosen:
                 yield {key: item} if is_named else item
 
@@ -225,12 +225,12 @@ def _members_of(path: Path, context: ReadContext) -> dict[str, _Member]:
     """Go through a file that begins with an object. If it is not that one object alone, it has no members."""
     members: dict[str, _Member] = {}
     with open_bytes(path) as content, open_text(path, content, context) as file:
-        parser = _Parser(file)
-        next(parser.events)
-        for key, first in parser.members():
+        builder = _ValueBuilder(file)
+        next(builder.events)
+        for key, first in builder.members():
             member = members[key] = _Member(is_list=first == _START_OF_ARRAY)
-            for item in parser.records() if member.is_list else [parser.record(first)]:
+            for item in builder.records() if member.is_list else [builder.record(first)]:
                 member.add(item)
             if len(members) > _MAX_MEMBERS:
                 return {}
-        return {} if next(parser.events, None) else members
+        return {} if next(builder.events, None) else members
