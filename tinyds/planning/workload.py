@@ -49,12 +49,12 @@ class Workload:
     @cached_property
     def state(self) -> StateBytes:
         size, width = self.model.size, self.working_width
-        values_by_algorithm = self._values_by_algorithm()
+        counts = self._values_by_algorithm.items()
         return StateBytes(
             width,
             weights=4 * size.parameters,
             gradient=4 * size.trained_parameters,
-            moments=sum(4 * len(algorithm.moments) * values for algorithm, values in values_by_algorithm.items()),
+            moments=sum(4 * len(algorithm.moments) * values for algorithm, values in counts),
             working_weights=width * size.parameters,
             working_gradient=width * size.trained_parameters,
             outside_blocks=width * size.outside_blocks,
@@ -62,6 +62,7 @@ class Workload:
             on_gpu=self.on_gpu,
         )
 
+    @cached_property
     def _values_by_algorithm(self) -> Counter[type[Algorithm]]:
         """How many of the weights each of the optimizer's algorithms trains."""
         counts: Counter[type[Algorithm]] = Counter()
@@ -161,7 +162,7 @@ class Workload:
 
     def _optimizer_exchanged_bytes(self, layout: Layout) -> float:
         """An algorithm that needs whole matrices, as Muon does, has an owner for each."""
-        counts = self._values_by_algorithm().items()
+        counts = self._values_by_algorithm.items()
         n_bytes = sum(4 * values for algorithm, values in counts if algorithm.needs_whole_matrices)
         if layout.shard_size == 1:  # each owner sends its matrices to every rank of its node
             return others_share(self.machine.ranks_per_node) * n_bytes

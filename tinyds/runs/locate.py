@@ -114,8 +114,7 @@ def divergence_behind(located: str) -> Divergence | None:
         progress = Checkpoint(path).state().progress
         step, own = progress.step, progress.loss_watch.divergence
     elif run and path.name == "final":
-        recorded = run.results("train").get("divergence")
-        step, own = run.finished_at() or 0, Divergence.model_validate(recorded) if recorded else None
+        step, own = run.finished_at() or 0, run.final_divergence()
     else:
         return None
     latest = run.progress().loss_watch.divergence if run else None  # which may have shown only after that was saved

@@ -169,8 +169,8 @@ class RunFolder:
         progress, finished_at = self.progress(), self.finished_at()
         step = max(latest.get("step", 0), finished_at or 0, *self.checkpoints.steps())
         divergence = progress.loss_watch.divergence
-        if finished_at == step and (recorded := self.results("train").get("divergence")):  # which needs no checkpoint
-            divergence = Divergence.model_validate(recorded)
+        if finished_at == step and (recorded := self.final_divergence()):  # which needs no checkpoint
+            divergence = recorded
         if divergence and divergence.recovered:
             divergence = None
         return RunStatus(step, finished_at == step, divergence, latest, progress)
@@ -193,9 +193,14 @@ class RunFolder:
                 self.results("eval"), self.results("train"), progress.eval_tokens
             )
             progress.add_validation(progress.step, results.get("capped", results))
-            if divergence := self.results("train").get("divergence"):
-                progress.loss_watch.divergence = Divergence.model_validate(divergence)
+            if divergence := self.final_divergence():
+                progress.loss_watch.divergence = divergence
         return progress
+
+    def final_divergence(self) -> Divergence | None:
+        """The latest divergence in a finished run's results, whether or not it recovered."""
+        recorded = self.results("train").get("divergence")
+        return Divergence.model_validate(recorded) if recorded else None
 
     def final_model(self) -> FinalModel:
         step = self.finished_at()

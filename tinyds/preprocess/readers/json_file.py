@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -114,13 +114,15 @@ class _ValueBuilder:
         self._feed = _Feed(file)
         self.events = ijson.basic_parse(self._feed, multiple_values=True, buf_size=CHUNK_BYTES // 4)
 
-    def record(self, first: JsonEvent) -> Any:
+    def _record(self, first: JsonEvent) -> Any:
         self._feed.room = MAX_RECORD_CHARACTERS
         return self._value(first, MAX_DEPTH)
 
-    def records(self) -> Iterator[Any]:
-        """Yield the items of the array that has just begun."""
-        return map(self.record, iter(self.events.__next__, _END_OF_ARRAY))
+    def records(self, first: JsonEvent) -> Iterable[Any]:
+        """The items of the array that `first` begins, or else the one value that it does."""
+        if first == _START_OF_ARRAY:
+            return map(self._record, iter(self.events.__next__, _END_OF_ARRAY))
+        return [self._record(first)]
 
     def members(self) -> Iterator[tuple[str, JsonEvent]]:
         """Yield each key of the object that has just begun, and its value's first event. The caller reads the rest."""
@@ -146,10 +148,8 @@ def _items(file: TextFile, context: ReadContext) -> Iterator[Any]:
     chosen = _list_of_records(file.path, context) if start == "{" else None
     builder = _ValueBuilder(file)
     for first in builder.events if start else ():
-        if first == _START_OF_ARRAY:
-            yield from builder.records()
-        elif chosen is None:
-            yield builder.record(first)
+        if chosen is None:
+            yield from builder.records(first)
         else:
             yield from _items_of_member(chosen, builder, context)
 
@@ -157,7 +157,7 @@ def _items(file: TextFile, context: ReadContext) -> Iterator[Any]:
 def _items_of_member(chosen: str, builder: _ValueBuilder, context: ReadContext) -> Iterator[Any]:
     is_named = context.settings.text_column and column_by_name([chosen], context)  # as in --text-column train.text
     for key, first in builder.members():
-        for item in builder.records() if first == _START_OF_ARRAY else [builder.record(first)]:
+        for item in builder.records(first):
             if key == chosen:
                 yield {key: item} if is_named else item
 
@@ -229,7 +229,7 @@ def _members_of(path: Path, context: ReadContext) -> dict[str, _Member]:
         next(builder.events)
         for key, first in builder.members():
             member = members[key] = _Member(is_list=first == _START_OF_ARRAY)
-            for item in builder.records() if member.is_list else [builder.record(first)]:
+            for item in builder.records(first):
                 member.add(item)
             if len(members) > _MAX_MEMBERS:
                 return {}

@@ -72,18 +72,12 @@ class OverlapRemoval(Stage):
                 yield document
 
 
-class PackedOverlapRemoval(Stage):
+class PackedOverlapRemoval(OverlapRemoval):
     """Removes the held-out documents that lie inside packed ids. It cuts the ids anew, so it comes after Holdout."""
-
-    resumes_from_cursor = True  # until it meets packed ids
-    prepared: "dict[str, HeldOutDocuments]"
 
     @classmethod
     def prepare(cls, upstream: Pipeline) -> "dict[str, HeldOutDocuments]":
         return upstream.prepared[OverlapRemoval]
-
-    def apply(self, documents: Documents, split: str) -> Documents:
-        return self._without(self.prepared[split], documents, _REASONS[split]) if split in self.prepared else documents
 
     def _without(self, held_out: "HeldOutDocuments", documents: Documents, reason: str) -> Documents:
         for (split, packed), group in itertools.groupby(documents, lambda each: (each.split, each.packed)):
