@@ -430,3 +430,12 @@ def test_a_real_chat_models_template_gives_its_own_ids(pack_chats):
         ids = tokenizer.apply_chat_template(messages)["input_ids"]
         answers = "".join(f"{each['content']}<|im_end|>" for each in messages if each["role"] == "assistant")
         assert tokenizer.decode(np.array(ids)[by_ids[tuple(ids)]]) == answers
+
+
+def test_a_template_that_is_added_after_packing_is_refused(pack_chats, cli):
+    folder = pack_chats(conversations(80, 0), block_size=256)
+    assert cli("plan", f"data.path={folder}")[0] == 0
+    (folder / "tokenizer/chat_template.jinja").write_text("{{ messages[0].content }}")
+    status, _, errors = cli("plan", f"data.path={folder}")
+    assert status == 2 and "would replace the template" in errors
+    assert cli("plan", f"data.path={folder}", "--allow", "unchecked-tokenizer")[0] == 0

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import size
+from tinyds.data.manifest import TOKENIZER
 from tinyds.data.packed import Corpus, PackedFolder, TokenStream, check_blocks_stay_whole, has_ids_of, undivided_folders
 from tinyds.models.checks import check_conversations_stay_apart
 from tinyds.models.spec import ModelSpec
 from tinyds.models.split_trial import obstacle_to_splitting
 from tinyds.planning.plan import DataPlan, Plan
 from tinyds.runs.run_folder import RunFolder
-from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, same_tokenizer
+from tinyds.tokenization.tokenizer import DEFAULT_TEMPLATE, Tokenizer, open_tokenizer, same_tokenizer
 
 _SPLITS = ("validation", "test", "train")  # the first of these that a folder has is scored
 
@@ -65,7 +66,17 @@ def rounds_its_alibi_bias(model: ModelSpec) -> bool:
     return model.config.model_type == "bloom" or bool(getattr(model.config, "alibi", False))
 
 
+def _check_templates(data: DataPlan, guard: Guard) -> None:
+    """Refuse a chat template that was added after packing. The model would be saved with it, and trained on another."""
+    for folder in data.corpus.folders:
+        recorded, name = folder.manifest.tokenizer_sha256, f"{TOKENIZER}/{DEFAULT_TEMPLATE}"
+        if folder.is_chat and recorded and name not in recorded and (folder.path / name).exists():
+            problem = f"{folder.path / name} would replace the template that its conversations were packed with"
+            guard.refuse("unchecked-tokenizer", problem, "Remove it, or pack them again with it as --chat-template")
+
+
 def check_data_settings(data: DataPlan, guard: Guard) -> None:
+    _check_templates(data, guard)
     for folder in (*data.corpus.folders, *(stream.folder for stream in data.held_out.values())):
         for warning in folder.warnings:
             guard.warn(warning)
