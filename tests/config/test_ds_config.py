@@ -112,7 +112,7 @@ def test_every_auto_is_filled(planned):
         "steps_per_print": 7,
         "data_types": {"grad_accum_dtype": "fp32"},
     }
-    assert (plan.schedule.learning_rate, plan.optimizer.adam_beta2, plan.schedule.warmup_steps) == (0.3, 0.8, 3)
+    assert (plan.schedule.learning_rate, plan.training.adam_beta2, plan.schedule.warmup_steps) == (0.3, 0.8, 3)
 
 
 def test_explicit_values_are_honoured_and_omitted_ones_are_deepspeeds(planned):
@@ -125,10 +125,10 @@ def test_explicit_values_are_honoured_and_omitted_ones_are_deepspeeds(planned):
             "optimizer": {"type": "Adam", "params": {"lr": 0.002, "eps": 1e-7}},
         }
     )
-    assert (plan.batch.accumulation, plan.optimizer.max_grad_norm) == (4, 0)
-    assert (plan.training.precision, plan.loss_scaling.loss_scale) == ("fp16", 4096)
-    assert (plan.schedule.learning_rate, plan.optimizer.adam_epsilon) == (0.002, 1e-7)
-    assert (plan.optimizer.adam_beta2, plan.optimizer.weight_decay) == (0.999, 0)
+    assert (plan.batch.accumulation, plan.training.max_grad_norm) == (4, 0)
+    assert (plan.training.precision, plan.training.loss_scale) == ("fp16", 4096)
+    assert (plan.schedule.learning_rate, plan.training.adam_epsilon) == (0.002, 1e-7)
+    assert (plan.training.adam_beta2, plan.training.weight_decay) == (0.999, 0)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_numbers_in_a_ds_config_mean_the_same_in_quotes_or_as_floats(planned):
 
     yaml = "training: {global_batch_size: 8, adam_beta1: 0.8}"
     plain, *others = (planned(ds_config(spelt), yaml) for spelt in (lambda number: number, str, float))
-    assert plain.loss_scaling.loss_scale == 4096
+    assert plain.training.loss_scale == 4096
     for plan in others:
         assert (plan.as_settings(), plan.zero) == (plain.as_settings(), plain.zero)
 

@@ -135,7 +135,7 @@ class DataSettings(_Section):
     """Keep attention inside each document."""
 
 
-class TrainingSettings(_Section):
+class _LengthAndBatchSettings(_Section):
     max_steps: Count | None = None
     """Run length in optimizer steps."""
     max_tokens: Count | None = None
@@ -162,6 +162,8 @@ class TrainingSettings(_Section):
     sequence_parallel_size: Count = 1
     """Ranks that share each sequence, each with a part of its tokens. In the batch, they count as one rank."""
 
+
+class OptimizerSettings(_Section):
     optim: Literal["adamw", "muon"] = "adamw"
     """The optimizer. muon trains the blocks' matrices with Muon, and the rest with AdamW."""
     learning_rate: NonNegative = 2e-3
@@ -185,6 +187,8 @@ class TrainingSettings(_Section):
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 for no clipping."""
 
+
+class ScheduleSettings(_Section):
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
     """The learning rate's curve after warmup. constant has no warmup."""
     warmup_steps: Steps = 0.05
@@ -200,6 +204,8 @@ class TrainingSettings(_Section):
     min_lr_ratio: Ratio = 0.0
     """The last step runs at this fraction of the peak learning rate."""
 
+
+class TrainingSettings(ScheduleSettings, OptimizerSettings, _LengthAndBatchSettings):
     engine: Literal["auto", "zero", "fsdp", "ddp", "single"] = "auto"
     """How the ranks share the work. auto is ZeRO with a ds_config, FSDP2 with several ranks, or else one process."""
     precision: Precision = "auto"
@@ -305,6 +311,18 @@ class Settings(_Section):
         """Every value, under its `section.key`."""
         sections = self.model_dump(mode="json")
         return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+
+
+def training_keys(group: type[_Section]) -> list[str]:
+    return [f"training.{name}" for name in group.model_fields]
+
+
+# With the model, the data and the batch, these decide what a run learns. A cooldown becomes a schedule and a length.
+LEARNING_KEYS = (
+    *training_keys(OptimizerSettings),
+    *(key for key in training_keys(ScheduleSettings) if key != "training.cooldown_steps"),
+    "training.max_steps",
+)
 
 
 class SettingHelp(NamedTuple):

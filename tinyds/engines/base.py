@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import torch
 
+from tinyds.config.schema import ResolvedTraining
 from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.heartbeat import heartbeat
 from tinyds.data.loader import StepBatch
 from tinyds.data.order import keyed_number
 from tinyds.engines.runner import Inference, ModelFunction, Runner
-from tinyds.optim.optimizer import Hyperparameters, Optimizer
-from tinyds.optim.scaler import LossScale, LossScaling
+from tinyds.optim.optimizer import Optimizer
+from tinyds.optim.scaler import LossScale
 from tinyds.optim.statistics import GradientStatistics
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import seed_generators
@@ -74,10 +75,7 @@ class StepRules:
     loss: ModelFunction  # summed over the scored tokens of a micro-batch
     roles: Mapping[str, str]  # each trained parameter's, which decides its group in the optimizer
     buffers: tuple[str, ...]  # those that are saved
-    hyperparameters: Hyperparameters
-    precision: str
-    loss_scaling: LossScaling
-    seed: int
+    settings: ResolvedTraining
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,8 @@ class Engine(ABC):
         self.inference = Inference(module, world)
         self.rules = rules
         self.sharding = Sharding(self._pieces(), world)
-        self.optimizer = Optimizer(self.sharding, rules.roles, rules.hyperparameters, rules.precision)
-        self.loss_scale = LossScale(value=rules.loss_scaling.loss_scale) if rules.precision == "fp16" else None
+        self.optimizer = Optimizer(self.sharding, rules.roles, rules.settings)
+        self.loss_scale = LossScale(value=rules.settings.loss_scale) if rules.settings.precision == "fp16" else None
         self._has_stepped = False
 
     @abstractmethod
@@ -119,7 +117,7 @@ class Engine(ABC):
     def train_step(self, step: int, batch: StepBatch, learning_rate: float, readout: Readout) -> StepResult:
         """Take one optimizer step, or skip it if its gradient is not finite."""
         # Seeding each step afresh leaves no generator state for a checkpoint to carry.
-        seed_generators(self.world.device, keyed_number(self.rules.seed, "dropout", step, self.world.rank))
+        seed_generators(self.world.device, keyed_number(self.rules.settings.seed, "dropout", step, self.world.rank))
         reading = self._step(batch, learning_rate, self.loss_scale.value if self.loss_scale else 1.0, readout)
         skipped = reading.grad_norm is None
         if not skipped:
@@ -130,8 +128,8 @@ class Engine(ABC):
 
         loss_scale_can_fall = False
         if self.loss_scale:
-            loss_scale_can_fall = self.loss_scale.can_fall(self.rules.loss_scaling)
-            self.loss_scale.update(skipped, self.rules.loss_scaling)
+            loss_scale_can_fall = self.loss_scale.can_fall(self.rules.settings)
+            self.loss_scale.update(skipped, self.rules.settings)
         return StepResult(reading, learning_rate, loss_scale_can_fall)
 
     def _tokens_per_rank(self, batch: StepBatch) -> float:

@@ -66,7 +66,7 @@ class _NativeEngine(Engine):
         return reading
 
     def _clip_factor(self, norm: float) -> float:
-        max_norm = self.rules.hyperparameters.max_grad_norm
+        max_norm = self.rules.settings.max_grad_norm
         return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
 
     def _take_gradients(self) -> dict[str, torch.Tensor]:
@@ -91,7 +91,7 @@ class ReplicatedEngine(_NativeEngine):
     """Whole fp32 weights on every rank, under autocast: one plain process, or DDP."""
 
     def __init__(self, model: LanguageModel, rules: StepRules, world: World, ddp: bool) -> None:
-        runner = Runner(model, DTYPES[rules.precision], exchanges_gradients=ddp)
+        runner = Runner(model, DTYPES[rules.settings.precision], exchanges_gradients=ddp)
         replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape, device=world.device))
         module: torch.nn.Module = runner.to(world.device)
         self._settings_to_undo = contextlib.ExitStack()
@@ -115,11 +115,12 @@ class ReplicatedEngine(_NativeEngine):
 
     def _working_weights(self) -> contextlib.AbstractContextManager[Any]:
         model = self._runner.language_model
-        if self.rules.precision == "fp32" or not model.adapter.is_stock:  # the user's code may use a layer in fp32
+        dtype = DTYPES[self.rules.settings.precision]
+        if dtype == torch.float32 or not model.adapter.is_stock:  # the user's code may use a layer in fp32
             return contextlib.nullcontext()
         fused_head = model.adapter.head if model.head else None  # the loss casts that one
         modules = [module for module in self._runner.modules() if module is not fused_head]
-        return weights_cast(modules, DTYPES[self.rules.precision])
+        return weights_cast(modules, dtype)
 
     def close(self) -> None:
         self._settings_to_undo.close()
@@ -131,7 +132,7 @@ class FsdpEngine(_NativeEngine):
     def __init__(
         self, model: LanguageModel, rules: StepRules, world: World, shard_size: int, reshard_after_forward: bool
     ) -> None:
-        dtype = DTYPES[rules.precision]
+        dtype = DTYPES[rules.settings.precision]
         runner = Runner(model, dtype, weights_dtype=dtype, exchanges_gradients=True)
         self._reshard_after_forward = reshard_after_forward
         replicas = world.size // shard_size

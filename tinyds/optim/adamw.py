@@ -31,11 +31,11 @@ class AdamW(Algorithm):
             state_steps=list(weights[0].new_full((len(weights),), n_updates)),
             fused=True,
             amsgrad=False,
-            beta1=self.hyperparameters.adam_beta1,
-            beta2=self.hyperparameters.adam_beta2,
+            beta1=self.settings.adam_beta1,
+            beta2=self.settings.adam_beta2,
             lr=learning_rate,
             weight_decay=weight_decay,
-            eps=self.hyperparameters.adam_epsilon,
+            eps=self.settings.adam_epsilon,
             maximize=False,
         )
 

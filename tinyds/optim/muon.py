@@ -33,7 +33,7 @@ class Muon(Algorithm):
         learning_rate: float,
         weight_decay: float,
     ) -> None:
-        momentum = self.hyperparameters.muon_momentum
+        momentum = self.settings.muon_momentum
         for shape, owners in self._rounds(gradients):
             # Each of these is one launch for all the matrices of the round.
             round_gradients = [gradients[name] for name in owners]
@@ -54,7 +54,7 @@ class Muon(Algorithm):
         matrices = self.sharding.collect([Collected(name, pieces[name], owner) for name, owner in owners.items()])
         if matrices:
             stacked = torch.stack(matrices).to(world.device)  # a layer's experts are a stack of matrices already
-            dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+            dtype = torch.bfloat16 if self.settings.precision == "bf16" else torch.float32
             matrices = list(_newton_schulz(stacked.flatten(0, -3), dtype).view(stacked.shape))
         owned = [name for name, owner in owners.items() if owner == world.rank]
         self.sharding.distribute(dict(zip(owned, matrices, strict=True)), owners, pieces)

@@ -1,37 +1,21 @@
 """The optimizer over this rank's pieces. Its state is kept by parameter name, the same way on every engine.
 
 Each algorithm is a file in this package, named as `training.optim` names it, that defines ALGORITHM. To add one, write
-that file and add its name to the setting.
+that file and add its name to the setting. Any setting of its own is one more field of `OptimizerSettings`.
 """
 
 import importlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 
+from tinyds.config.schema import ResolvedTraining
 from tinyds.runtime.sharding import Sharding
 
 Tensors = Mapping[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Hyperparameters:
-    """The fields are the settings of the same names."""
-
-    optim: str
-    weight_decay: float
-    embedding_weight_decay: float | None  # None for the same
-    adam_beta1: float
-    adam_beta2: float
-    adam_epsilon: float
-    muon_momentum: float
-    matrix_lr_multiplier: float
-    embedding_lr_multiplier: float
-    max_grad_norm: float
 
 
 class Algorithm(ABC):
@@ -40,10 +24,9 @@ class Algorithm(ABC):
     moments: ClassVar[tuple[str, ...]]  # the names of its state. Each starts as zeros, in the shape of a weight's piece
     needs_whole_matrices: ClassVar[bool] = False  # it then trains only the blocks' matrices, and AdamW the rest
 
-    def __init__(self, sharding: Sharding, hyperparameters: Hyperparameters, precision: str) -> None:
+    def __init__(self, sharding: Sharding, settings: ResolvedTraining) -> None:
         self.sharding = sharding
-        self.hyperparameters = hyperparameters
-        self.precision = precision
+        self.settings = settings
 
     @abstractmethod
     def update(
@@ -71,29 +54,27 @@ class _Group(NamedTuple):
     weight_decay: float
 
 
-def _group_of(role: str, hyperparameters: Hyperparameters) -> _Group:
+def _group_of(role: str, settings: ResolvedTraining) -> _Group:
     """A role is a block's matrix, an embedding, a vector, or other (the head)."""
-    decay = hyperparameters.weight_decay
-    embedding_decay = hyperparameters.embedding_weight_decay
+    decay = settings.weight_decay
+    embedding_decay = settings.embedding_weight_decay
     if embedding_decay is None:
         embedding_decay = decay
     rates_by_role = {
-        "matrix": (hyperparameters.matrix_lr_multiplier, decay),
-        "embedding": (hyperparameters.embedding_lr_multiplier, embedding_decay),
+        "matrix": (settings.matrix_lr_multiplier, decay),
+        "embedding": (settings.embedding_lr_multiplier, embedding_decay),
         "vector": (1.0, 0.0),
         "other": (1.0, embedding_decay),
     }
-    return _Group(algorithm_of(role, hyperparameters.optim), *rates_by_role[role])
+    return _Group(algorithm_of(role, settings.optim), *rates_by_role[role])
 
 
 class Optimizer:
-    def __init__(
-        self, sharding: Sharding, roles: Mapping[str, str], hyperparameters: Hyperparameters, precision: str
-    ) -> None:
+    def __init__(self, sharding: Sharding, roles: Mapping[str, str], settings: ResolvedTraining) -> None:
         """`roles` has the parameters that are trained. The others get no state."""
-        self._groups = {name: _group_of(role, hyperparameters) for name, role in roles.items()}
+        self._groups = {name: _group_of(role, settings) for name, role in roles.items()}
         kinds = {group.algorithm for group in self._groups.values()}
-        self._algorithms = {kind: kind(sharding, hyperparameters, precision) for kind in kinds}
+        self._algorithms = {kind: kind(sharding, settings) for kind in kinds}
         self.updates = 0  # steps that were not skipped, which is what AdamW's bias correction counts
         self.moments = {
             name: {moment: torch.zeros_like(sharding.pieces[name].weight) for moment in group.algorithm.moments}

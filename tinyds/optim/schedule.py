@@ -1,7 +1,9 @@
 """The learning rate, as a pure function of the step."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class Schedule:
     warmup_min_ratio: float
     decay_steps: int
     min_lr_ratio: float
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], prefix: str = "") -> "Schedule":
+        return cls(**{field.name: settings[prefix + field.name] for field in fields(cls)})
 
     def learning_rate_at(self, step: int) -> float:
         """The learning rate of update `step`, counted from 1."""

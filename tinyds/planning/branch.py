@@ -1,6 +1,5 @@
 """What a run takes over from the checkpoint that it branches from, and what it may change."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -49,7 +48,7 @@ def _mixture_of(saved: TrainerState) -> list[tuple[str, float]]:
 
 
 def schedule_of(saved: TrainerState) -> Schedule:
-    return Schedule(**{field.name: saved.settings[f"training.{field.name}"] for field in dataclasses.fields(Schedule)})
+    return Schedule.of(saved.settings, prefix="training.")
 
 
 def model_changes(saved: TrainerState, model: ModelSpec, start: Start) -> list[str]:

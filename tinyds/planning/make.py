@@ -22,7 +22,7 @@ from tinyds.models.spec import ModelSpec
 from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, checks, recipe
 from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, require_trust_in_a_record, with_trained_context
-from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, part_of, usable_context
+from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, usable_context
 from tinyds.planning.workload import Workload, candidate_batches, fit
 from tinyds.runs.locate import branch_point, state_so_far
 from tinyds.runs.state import TrainerState
@@ -94,7 +94,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     values = dict(config.settings.training) | derived
     resolved = ResolvedTraining.model_validate(values | {"cooldown_steps": None})  # it has become a schedule
     if saved:
-        branch.check_learning_rate(config, part_of(resolved, Schedule), saved, guard)
+        branch.check_learning_rate(config, Schedule.of(dict(resolved)), saved, guard)
 
     allowed = tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted}))
     return Plan(

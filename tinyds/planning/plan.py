@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,8 +24,6 @@ from tinyds.kernels.attention import Attention
 from tinyds.losses.base import Loss, total_loss
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
-from tinyds.optim.optimizer import Hyperparameters
-from tinyds.optim.scaler import LossScaling
 from tinyds.optim.schedule import Schedule
 from tinyds.planning.workload import Workload
 from tinyds.runs.state import Ancestor
@@ -34,7 +32,6 @@ from tinyds.storage.urls import with_urls
 from tinyds.tokenization.tokenizer import Tokenizer
 
 DERIVED = "derived"
-Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -100,15 +97,7 @@ class Plan:
 
     @property
     def schedule(self) -> Schedule:
-        return part_of(self.training, Schedule)
-
-    @property
-    def optimizer(self) -> Hyperparameters:
-        return part_of(self.training, Hyperparameters)
-
-    @property
-    def loss_scaling(self) -> LossScaling:
-        return part_of(self.training, LossScaling)
+        return Schedule.of(dict(self.training))
 
     @property
     def steps(self) -> int:
@@ -138,15 +127,7 @@ class Plan:
     @property
     def step_rules(self) -> StepRules:
         loss = functools.partial(total_loss, self.loss)
-        return StepRules(
-            loss,
-            self.model.trained_roles,
-            self.model.buffers,
-            self.optimizer,
-            self.training.precision,
-            self.loss_scaling,
-            self.training.seed,
-        )
+        return StepRules(loss, self.model.trained_roles, self.model.buffers, self.training)
 
     @property
     def flops(self) -> int:
@@ -160,7 +141,7 @@ class Plan:
             self.data.seq_len,
             self.data.has_documents_apart,
             self.training.precision,
-            self.optimizer.optim,
+            self.training.optim,
             self.training.gradient_checkpointing,
             self.training.torch_compile,
             self.machine,
@@ -226,14 +207,3 @@ def layout_engine(engine: str, zero: ZeroConfig | None) -> str:
     if zero:
         return f"z{zero.stage}_offload" if zero.offloads_optimizer else f"z{zero.stage}"
     return engine
-
-
-def part_of(training: ResolvedTraining, kind: type[Part]) -> Part:
-    """One of the optimizer's dataclasses, whose fields are training settings."""
-    names = [key.removeprefix("training.") for key in keys_of(kind)]
-    return kind(**{name: getattr(training, name) for name in names})
-
-
-def keys_of(*kinds: Any) -> list[str]:
-    """The settings that such dataclasses hold, by `section.key`."""
-    return [f"training.{field.name}" for kind in kinds for field in dataclasses.fields(kind)]

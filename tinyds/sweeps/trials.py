@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 from tinyds.config.layer import KEYS, layer_of
 from tinyds.config.resolve import LENGTH_KEYS, Config, load_config
+from tinyds.config.schema import LEARNING_KEYS
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import unused_path
 from tinyds.core.options import option
-from tinyds.optim.optimizer import Hyperparameters
-from tinyds.optim.schedule import Schedule
 from tinyds.planning.checks import too_little_data
 from tinyds.planning.make import make_plan
-from tinyds.planning.plan import Plan, keys_of
+from tinyds.planning.plan import Plan
 from tinyds.runs.locate import state_so_far
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import changes
@@ -30,7 +29,6 @@ from tinyds.trainer import resume
 
 _OUTPUT_DIR = "training.output_dir"
 _RESOLVED_KEYS = ("training.global_batch_size", "data.seq_len")
-_LEARNING_KEYS = keys_of(Schedule, Hyperparameters)
 _OTHER_KEYS_THAT_TRAIN = (
     *LENGTH_KEYS,
     "training.global_batch_size",
@@ -41,7 +39,7 @@ _OTHER_KEYS_THAT_TRAIN = (
     "training.resume_from_checkpoint",
 )
 # These change how a run is carried out or watched, and not what it learns.
-INCIDENTAL_KEYS = {key for key in KEYS if key.startswith("training.")} - {*_LEARNING_KEYS, *_OTHER_KEYS_THAT_TRAIN}
+INCIDENTAL_KEYS = {key for key in KEYS if key.startswith("training.")} - {*LEARNING_KEYS, *_OTHER_KEYS_THAT_TRAIN}
 
 
 @dataclass(frozen=True)
@@ -256,7 +254,7 @@ def _earlier_defaults(changed: list[ChangedDefault], arguments: TrainArguments, 
 
 def _learning_values(settings: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
     """The optimizer's settings and the model's fields, as JSON values."""
-    values = {key: settings[key] for key in _LEARNING_KEYS if key in settings}
+    values = {key: settings[key] for key in LEARNING_KEYS if key in settings}
     return json.loads(json.dumps(values | {f"model.{field}": value for field, value in model.items()}))
 
 

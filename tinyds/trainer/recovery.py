@@ -3,11 +3,11 @@
 import shlex
 from typing import Any
 
+from tinyds.config.schema import OptimizerSettings, training_keys
 from tinyds.core.errors import TinydsError
 from tinyds.core.files import unused_path
 from tinyds.core.formatting import shown
-from tinyds.optim.optimizer import Hyperparameters
-from tinyds.planning.plan import Plan, keys_of
+from tinyds.planning.plan import Plan
 from tinyds.runs.checkpoint import Checkpoint, Damaged
 from tinyds.runs.directory import CheckpointDirectory, newest_before
 from tinyds.runs.divergence import Divergence
@@ -16,7 +16,7 @@ from tinyds.runs.run_folder import RunFolder
 from tinyds.storage.urls import with_urls
 
 _LEARNING_RATE = "training.learning_rate"
-_SUSPECTS = ("training.precision", *keys_of(Hyperparameters))
+_SUSPECTS = ("training.precision", *training_keys(OptimizerSettings))
 _SLOWDOWN = 3
 
 

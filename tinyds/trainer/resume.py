@@ -7,18 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tinyds.config.schema import LEARNING_KEYS
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.formatting import shown
 from tinyds.engines.base import Engine
 from tinyds.models.spec import ModelSpec
-from tinyds.optim.optimizer import Hyperparameters
 from tinyds.optim.scaler import LossScale
-from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch
 from tinyds.planning.model import changed_source_files
-from tinyds.planning.plan import DERIVED, Plan, keys_of
+from tinyds.planning.plan import DERIVED, Plan
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runs.directory import first_damage
 from tinyds.runs.divergence import LossWatch
@@ -124,8 +123,8 @@ def accepted_changes(plan: Plan, state: TrainerState) -> list[str]:
 def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: RunFolder, guard: Guard) -> None:
     """With no step left to take, refuse changes under which the run would have had other results."""
     before, now = dict(state.settings if state else folder.settings()), plan.as_settings()
-    keys = set(keys_of(Schedule, Hyperparameters))
-    keys |= {
+    keys = {
+        *LEARNING_KEYS,
         "data.mask_documents",
         "data.eval_path",
         "training.eval_tasks",
@@ -205,7 +204,7 @@ def restore(plan: Plan, engine: Engine, checkpoint: Checkpoint | None) -> Progre
     state = checkpoint.state()
     engine.restore(_with_rows_for_new_positions(checkpoint.tensors(plan.model.shapes, plan.model.buffers), plan))
     engine.optimizer.updates = state.optimizer_updates
-    if engine.loss_scale and state.loss_scale and plan.loss_scaling.is_dynamic:
+    if engine.loss_scale and state.loss_scale and plan.training.loss_scale_window:
         engine.loss_scale = LossScale.model_validate(state.loss_scale)
     return state.progress
 

@@ -1,12 +1,12 @@
 """Builds the engine, the trackers and the other parts of the loop from a plan."""
 
 import contextlib
-import dataclasses
 import hashlib
 from typing import Any
 
 import torch
 
+from tinyds.config.schema import LEARNING_KEYS, Settings
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.files import to_json
 from tinyds.data.loader import Batcher, Loader
@@ -36,6 +36,11 @@ from tinyds.trainer.stopping import Interruptions, StopFlags
 from tinyds.trainer.summary import hyperparameters
 
 _SHARDED_FOR_MEMORY = 100e6  # parameters. Whoever shards more than this needs the memory more than the speed
+_ALWAYS_DIGESTED = (
+    "learning_rate lr_scheduler_type max_steps warmup_steps warmup_type warmup_min_ratio decay_steps min_lr_ratio",
+    "optim weight_decay embedding_weight_decay adam_beta1 adam_beta2 adam_epsilon muon_momentum matrix_lr_multiplier "
+    "embedding_lr_multiplier max_grad_norm",
+)
 
 
 def require_precision(plan: Plan, world: World) -> None:
@@ -185,17 +190,23 @@ def start_trackers(plan: Plan, folder: RunFolder, resumed_at: int, config_text: 
 
 
 def _recipe_digest(plan: Plan) -> str:
-    """A digest of what decides the loss at each step. The engine and the ranks do not."""
+    """A digest of what decides the loss at each step. The engine and the ranks do not.
+
+    Run folders store it, so a setting that is not in `_ALWAYS_DIGESTED` counts only once it leaves its default.
+    """
+    settings, defaults = plan.as_settings(), Settings().flat()
+    always = [{name: settings[f"training.{name}"] for name in names.split()} for names in _ALWAYS_DIGESTED]
+    later = [key for key in LEARNING_KEYS if not any(key.removeprefix("training.") in group for group in always)]
     recipe = [
         plan.model.identity(),
-        plan.as_settings()["model.pretrained"],
+        settings["model.pretrained"],
         plan.training.resume_from_checkpoint,
         plan.data.corpus.identity(),
         plan.data.seq_len,
         plan.data.mask_documents,
         plan.batch.size,
         plan.training.seed,
-        dataclasses.asdict(plan.schedule),
-        dataclasses.asdict(plan.optimizer),
+        *always,
+        *({key: settings[key]} for key in later if settings[key] != defaults[key]),
     ]
     return hashlib.sha256(to_json(recipe).encode()).hexdigest()

@@ -53,7 +53,7 @@ def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[s
         data_ranks = f"{counted(batch.data_ranks, 'group')} of {batch.sequence_parallel_size} ranks"
     split = f"{batch.micro} per device x {batch.accumulation} accumulation x {data_ranks}"
     run_tokens = abbreviated(plan.tokens)
-    optimizer = f"{plan.optimizer.optim}, learning rate {schedule.learning_rate:g}, {schedule.lr_scheduler_type}"
+    optimizer = f"{plan.training.optim}, learning rate {schedule.learning_rate:g}, {schedule.lr_scheduler_type}"
     if schedule.lr_scheduler_type != "constant":
         optimizer += f", {counted(schedule.warmup_steps, 'warmup step')}"
     return [

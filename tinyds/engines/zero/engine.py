@@ -91,7 +91,7 @@ class ZeroEngine(Engine):
         verbose: bool,
     ) -> None:
         deepspeed.utils.logging.set_log_level_from_string("info" if verbose else "error")
-        dtype = DTYPES[rules.precision]
+        dtype = DTYPES[rules.settings.precision]
         runner = Runner(model, dtype, weights_dtype=dtype, exchanges_gradients=True, gathers_by_module=zero.stage == 3)
         self._runner = runner
         self._shapes = {name: parameter.shape for name, parameter in runner.model.named_parameters()}
@@ -188,7 +188,7 @@ class ZeroEngine(Engine):
         self.optimizer.update(gradients, self._learning_rate)
 
     def _clipped_by(self, device: torch.device) -> torch.Tensor | float:
-        max_norm = self.rules.hyperparameters.max_grad_norm
+        max_norm = self.rules.settings.max_grad_norm
         return (max_norm / (self._internals.gradient_norm(device) + 1e-6)).clamp(max=1) if max_norm else 1.0
 
     def _publish_weights(self) -> None:
