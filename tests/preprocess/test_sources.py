@@ -1,6 +1,9 @@
 """Folders, globs, `datasets`, encoded ids and recipes."""
 
+import bz2
+import gzip
 import itertools
+import lzma
 import struct
 import subprocess
 import sys
@@ -10,6 +13,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import zstandard
 
 from tinyds.core.errors import UserError
 from tinyds.preprocess.readers import ids as id_reader
@@ -91,6 +95,18 @@ def test_megatrons_index_gives_the_documents_and_its_maps_are_ignored(dtype, end
         assert (packed.texts(), packed.splits["train"]["documents"]) == (texts, 3)
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(UserError, match="truncated or damaged"):
+        pack(path)
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("at", [0, 1, 9, 20])
+def test_damage_to_a_later_stream_of_an_archive_is_an_error(suffix, at, pack, write):
+    compress = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}[suffix]
+    first, second = (compress(f'{{"text": "{word}"}}\n'.encode() * 3) for word in ("one", "two"))
+    path = write(f"joined.jsonl.{suffix}", first + second)
+    assert pack(path).texts() == ["one"] * 3 + ["two"] * 3
+    path.write_bytes(first + second[:at] + b"\xff" * 4 + second[at + 4 :])
+    with pytest.raises(UserError, match=r"truncated or damaged|not valid utf-8"):
         pack(path)
 
 

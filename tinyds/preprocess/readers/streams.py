@@ -1,8 +1,10 @@
 """Opens a file as bytes or as text, whatever its compression, encoding and line ends."""
 
+import bz2
 import codecs
 import io
 import json
+import lzma
 import re
 import shutil
 import tempfile
@@ -40,6 +42,9 @@ class _Content(io.RawIOBase):
         # Given no name, xopen goes by the first bytes, as downloads get misnamed. It does not know those of pzstd.
         is_zstd = file.peek(4).startswith(b"\x50\x2a\x4d\x18")
         self._content = xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
+        if isinstance(self._content, bz2.BZ2File | lzma.LZMAFile):
+            # These take a later stream that begins with damage for trailing garbage, and end there without a word.
+            self._content._buffer.raw._trailing_error = ()  # type: ignore[union-attr]
         self._position = 0
 
     def readable(self) -> bool:
