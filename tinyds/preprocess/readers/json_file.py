@@ -25,11 +25,13 @@ _MAX_MEMBERS = 1000  # an object with more is no wrapper around a list
 _PYTHONS_NAN = re.compile(r'"(?<!\\")(?<!":")(?<!": ")(?<!\[")\s*:\s*(NaN|-?Infinity)(?=\s*[,}])')
 # It turns the first half of a surrogate pair, if that is alone, into a question mark, and fails on the second.
 _HALF_A_PAIR = re.compile(r"\\ud([89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab].....)[c-f])", re.IGNORECASE)
+_SURROGATE = re.compile(r"\\u[dD]")
 
 JsonEvent = tuple[str, Any]
 _START_OF_ARRAY: JsonEvent = ("start_array", None)
 _END_OF_ARRAY: JsonEvent = ("end_array", None)
 _END_OF_OBJECT: JsonEvent = ("end_map", None)
+_DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 def json_records(file: TextFile, kind: str, context: ReadContext) -> Iterator[Record]:
@@ -87,7 +89,8 @@ class _Feed:
 
     def read(self, size: int) -> bytes:
         text = self._read_through_a_comma(size)
-        if not is_unicode(text) or _HALF_A_PAIR.search(text.replace("\\\\", "  ")):
+        has_half_a_pair = _SURROGATE.search(text) and _HALF_A_PAIR.search(text.replace("\\\\", "  "))
+        if has_half_a_pair or not is_unicode(text):
             raise ijson.JSONError(NOT_UNICODE)
         if "NaN" in text or "Infinity" in text:
             text = _PYTHONS_NAN.sub('": null', text)
@@ -128,6 +131,19 @@ class _ValueBuilder:
         """Yield each key of the object that has just begun, and its value's first event. The caller reads the rest."""
         for _, key in iter(self.events.__next__, _END_OF_OBJECT):
             yield key, next(self.events)
+
+    def skip_rest_of_array(self) -> None:
+        """This is several times as quick as building its items."""
+        depth = 1
+        for kind, _ in self.events:
+            if kind in _DEPTH_CHANGES:
+                depth += _DEPTH_CHANGES[kind]
+                if depth > MAX_DEPTH + 1:
+                    raise ijson.JSONError(TOO_DEEP)
+            if depth == 1:
+                self._feed.room = MAX_RECORD_CHARACTERS
+            elif depth == 0:
+                return
 
     def _value(self, first: JsonEvent, levels_left: int) -> Any:
         kind, value = first
@@ -230,7 +246,11 @@ def _members_of(path: Path, context: ReadContext) -> dict[str, _Member]:
         for key, first in builder.members():
             member = members[key] = _Member(is_list=first == _START_OF_ARRAY)
             for item in builder.records(first):
+                had_keys = bool(member.keys)
                 member.add(item)
+                if member.is_list and not had_keys and column_by_name(member.keys, context) is not None:
+                    builder.skip_rest_of_array()  # a list with a text column is chosen by that, whatever its size
+                    break
             if len(members) > _MAX_MEMBERS:
                 return {}
         return {} if next(builder.events, None) else members
