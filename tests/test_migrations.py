@@ -23,7 +23,8 @@ def test_a_stored_trainer_state_loses_nothing_and_is_upgraded_once(path):
     stored, state = json.loads(path.read_text()), Checkpoint(path.parent).state()
     upgraded = json.loads(state.model_dump_json())
     assert state.format_version == FORMAT_VERSION
-    assert (upgraded["settings"], upgraded["model"]) == (stored["settings"], stored["model"])
+    assert {key: upgraded["settings"][key] for key in stored["settings"]} == stored["settings"]
+    assert (upgraded["settings"]["loss.z_loss"], upgraded["model"]) == (0, stored["model"])
     assert stored["progress"]["eval_losses"] == upgraded["progress"]["eval_losses"]
     assert migrations.upgrade_trainer_state(upgraded) == upgraded
 

@@ -8,16 +8,20 @@ import torch.nn.functional as F
 from pytest import approx
 from support import reference
 from support.cases import slow
-from support.losses import PlainFocalWithZLoss, focal_with_z_loss, trains_on
+from support.jobs import Job
+from support.losses import Z_WEIGHT, PlainFocalWithZLoss, focal_with_z_loss, plain_z_loss, trains_on
 from support.runs import curve, start
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import tinyds
 from tinyds import UserError
+from tinyds.config.schema import LossSettings
+from tinyds.core.allow import Guard
 from tinyds.data.loader import IGNORED, MicroBatch
 from tinyds.kernels import loss_cpu, loss_cuda
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.loss import FusedHead, token_losses
-from tinyds.losses.base import total_loss
+from tinyds.losses.base import build_loss, total_loss
 from tinyds.models import language_model
 from tinyds.models.language_model import LanguageModel
 from tinyds.models.probe import Head
@@ -139,3 +143,21 @@ def test_a_loss_follows_its_plain_loop_across_engines_and_split_sequences(train,
 def test_a_loss_follows_its_plain_loop_in_16_bits(engine, precision, train, plain, tmp_path):
     train(engine, precision=precision, **({"loss_scale": 128} if precision == "fp16" else {})).succeed()
     assert curve(tmp_path) == approx(plain["train/loss"], abs=0.05)
+
+
+def test_z_loss_is_a_setting_that_the_run_records_and_holds_to(stock_model, data, tmp_path):
+    figures, _ = reference.plain_loop(stock_model, data, loss_of=plain_z_loss)
+    train = functools.partial(start, data, tmp_path, model={"model.pretrained": stock_model})
+    train("single", stop_at_step=4, **{"loss.z_loss": Z_WEIGHT}).succeed()
+    Job("train", "--config", str(tmp_path / "config.yaml"), "--ds_config", "z3", ranks=2).succeed()
+    assert curve(tmp_path) == approx(figures["train/loss"], rel=2e-5)
+    terms = zip(curve(tmp_path, "train/cross_entropy"), curve(tmp_path, "train/z"), strict=True)
+    assert [cross_entropy + Z_WEIGHT * z for cross_entropy, z in terms] == approx(figures["train/loss"], rel=2e-5)
+    with pytest.raises(UserError, match=r"no effect: loss.z_loss was 0.01, and is now 0.5"):
+        tinyds.train({"loss.z_loss": 0.5}, config=tmp_path / "config.yaml")
+
+
+def test_a_setting_that_the_chosen_loss_does_not_take_is_refused(monkeypatch):
+    monkeypatch.setattr("tinyds.losses.cross_entropy.cross_entropy", focal_with_z_loss)
+    with pytest.raises(UserError, match=r"loss.z_loss has no effect on the loss cross_entropy"):
+        build_loss(LossSettings(z_loss=0.1), Guard((), print))

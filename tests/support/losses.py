@@ -27,5 +27,10 @@ class PlainFocalWithZLoss:
         return ((1 - (-losses).exp()) * losses).mean() + Z_WEIGHT * z
 
 
+def plain_z_loss(model, windows):
+    logits = model(windows[:, :-1]).logits.flatten(0, 1)
+    return F.cross_entropy(logits, windows[:, 1:].flatten()) + Z_WEIGHT * logits.logsumexp(-1).square().mean()
+
+
 def trains_on(loss):
-    return probes.Sets("tinyds.planning.make", "cross_entropy", loss)
+    return probes.Sets("tinyds.losses.cross_entropy", "cross_entropy", loss)

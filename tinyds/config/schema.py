@@ -135,6 +135,13 @@ class DataSettings(_Section):
     """Keep attention inside each document."""
 
 
+class LossSettings(_Section):
+    type: Literal["cross_entropy"] = "cross_entropy"
+    """What training minimizes. The other loss keys are its arguments. Validation is always by the cross-entropy."""
+    z_loss: NonNegative = 0.0
+    """Add this much of the mean squared log-partition, which keeps the logits small. PaLM used 1e-4."""
+
+
 class _LengthAndBatchSettings(_Section):
     max_steps: Count | None = None
     """Run length in optimizer steps."""
@@ -305,6 +312,7 @@ class ResolvedTraining(TrainingSettings):
 class Settings(_Section):
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
+    loss: LossSettings = LossSettings()
     training: TrainingSettings = TrainingSettings()
 
     def flat(self) -> dict[str, Any]:
@@ -319,6 +327,7 @@ def training_keys(group: type[_Section]) -> list[str]:
 
 # With the model, the data and the batch, these decide what a run learns. A cooldown becomes a schedule and a length.
 LEARNING_KEYS = (
+    *(f"loss.{name}" for name in LossSettings.model_fields),
     *training_keys(OptimizerSettings),
     *(key for key in training_keys(ScheduleSettings) if key != "training.cooldown_steps"),
     "training.max_steps",

@@ -1,11 +1,12 @@
 """A loss is a function of the model and a micro-batch. It knows nothing of engines, ranks or precision.
 
-It returns a loss for each token, alone or with named terms of the same shape:
+To add one, write a file in this package with a function of the file's name, and add that name to `loss.type`. Its
+further arguments are the `loss` settings of the same names. It returns a loss for each token, alone or with named terms
+of the same shape:
 
-    def with_z_loss(model, batch):
-        output = model(batch)
-        z_BT = output.map_logits(lambda logits: logits.logsumexp(-1).square())
-        return -output.logprobs() + 1e-4 * z_BT, {"z": z_BT}
+    def focal(model, batch):
+        logprobs_BT = model(batch).logprobs()
+        return -(1 - logprobs_BT.exp()) * logprobs_BT, {"cross_entropy": -logprobs_BT}
 
 The unscored tokens are masked here, and the engine divides the sum by the step's scored tokens on all ranks. Each term
 is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names.
@@ -13,11 +14,16 @@ is logged as its mean over the same tokens, under train/NAME. Every rank must re
 Each call of the model with gradients on also trains on any auxiliary loss of its own, such as the experts' balance.
 """
 
+import functools
+import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
+from tinyds.config.schema import LossSettings
+from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.data.loader import IGNORED, MicroBatch
 from tinyds.models.language_model import Batch, LanguageModel
@@ -29,7 +35,17 @@ class Summed(NamedTuple):
     total: Tensor
 
 
-Loss = Callable[[LanguageModel, Batch], Summed | Tensor | tuple[Tensor, Mapping[str, Tensor]]]
+LossResult = Summed | Tensor | tuple[Tensor, Mapping[str, Tensor]]
+Loss = Callable[[LanguageModel, Batch], LossResult]
+
+
+def build_loss(settings: LossSettings, guard: Guard) -> Loss:
+    """The function that `loss.type` names, with the settings that it takes."""
+    function = pkgutil.resolve_name(f"tinyds.losses.{settings.type}:{settings.type}")
+    taken = inspect.signature(function).parameters.keys()
+    for name in settings.model_dump(exclude={"type", *taken}, exclude_defaults=True):
+        guard.refuse("ignored-setting", f"loss.{name} has no effect on the loss {settings.type}", "Remove it")
+    return functools.partial(function, **settings.model_dump(include=set(taken)))
 
 
 def total_loss(loss: Loss, model: LanguageModel, whole: MicroBatch) -> Tensor:

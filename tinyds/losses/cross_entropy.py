@@ -1,8 +1,13 @@
 """The loss of next-token prediction."""
 
-from tinyds.losses.base import Summed
+from tinyds.losses.base import LossResult, Summed
 from tinyds.models.language_model import Batch, LanguageModel
 
 
-def cross_entropy(model: LanguageModel, batch: Batch) -> Summed:
-    return Summed(model(batch).cross_entropy())
+def cross_entropy(model: LanguageModel, batch: Batch, z_loss: float) -> LossResult:
+    output = model(batch)
+    if not z_loss:
+        return Summed(output.cross_entropy())
+    cross_entropy_BT = -output.logprobs()
+    z_BT = output.map_logits(lambda logits: logits.logsumexp(-1).square())
+    return cross_entropy_BT + z_loss * z_BT, {"cross_entropy": cross_entropy_BT, "z": z_BT}

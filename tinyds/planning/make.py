@@ -15,7 +15,7 @@ from tinyds.core.errors import UserError
 from tinyds.data.packed import Corpus, document_start_id, sequence_length, tokenizer_of
 from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.layouts import Layout, layouts_of
-from tinyds.losses.cross_entropy import cross_entropy
+from tinyds.losses.base import build_loss
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
@@ -56,6 +56,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     context, vocabulary = usable_context(model, seq_len), model.config.vocab_size
     tasks = tuple(encode_task(task, tokenizer, context, vocabulary) for task in read_tasks(training.eval_tasks))
     start = _start(None if has_own_state else branch_from, saved, data, guard)
+    loss = build_loss(config.settings.loss, guard)
     checks.check_data_settings(data, guard)
     if saved and start.is_new_branch:
         branch.check_repository(training, saved, guard)
@@ -100,7 +101,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     return Plan(
         machine=machine,
         model=model,
-        loss=cross_entropy,
+        loss=loss,
+        loss_settings=config.settings.loss,
         data=data,
         start=start,
         training=resolved.model_copy(update={"allow": allowed}),

@@ -14,7 +14,7 @@ import torch
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
 from tinyds.config.kept import KeptDefaults
-from tinyds.config.schema import ResolvedTraining
+from tinyds.config.schema import LossSettings, ResolvedTraining
 from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
 from tinyds.data.tasks import EncodedTask
@@ -73,6 +73,7 @@ class Plan:
     machine: Machine
     model: ModelSpec
     loss: Loss
+    loss_settings: LossSettings
     data: DataPlan
     start: Start
     training: ResolvedTraining
@@ -192,6 +193,7 @@ class Plan:
                 "seq_len": data.seq_len,
                 "mask_documents": data.mask_documents,
             },
+            "loss": self.loss_settings.model_dump(mode="json"),
             "training": training,
         }
         return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
