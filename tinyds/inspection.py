@@ -19,7 +19,7 @@ from tinyds.runs.locate import final_model_at, run_of
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.stored import fetch_saved
 from tinyds.storage.bucket import Bucket
-from tinyds.storage.urls import storage_url, with_urls
+from tinyds.storage.urls import location_of, storage_url
 from tinyds.sweeps.folder import LOG, SweepFolder
 from tinyds.tokenization.chat.marks import decoded_conversations
 
@@ -57,7 +57,7 @@ def _is_a_sweeps_by_product(path: Path) -> bool:
 
 def describe(path: Path, blocks: int) -> dict[str, Any]:
     if (path / MANIFEST).exists():
-        return _packed(PackedFolder(with_urls(str(path))), blocks)
+        return _packed(PackedFolder(location_of(path)), blocks)
     if (path / STATE).exists() or any(path.glob(f"{OPTIMIZER_PREFIX}*.safetensors")):
         return _checkpoint(Checkpoint(path))
     if (path / CHECKSUMS).exists() or (path.name == "final" and run_of(str(path))):

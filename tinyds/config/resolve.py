@@ -20,7 +20,7 @@ from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError, did_you_mean
 from tinyds.core.files import bundled
 from tinyds.core.formatting import shown
-from tinyds.storage.urls import StorageUrl, storage_url, with_urls
+from tinyds.storage.urls import StorageUrl, location_of, storage_url
 
 PRESETS = Path(__file__).parent.parent / "presets"
 DEFAULT = "default"
@@ -209,7 +209,7 @@ def _is_for_the_same_run(record: Layer, layers: list[Layer]) -> bool:
     """Whether the layers train in the folder of the run that wrote `record`."""
     assert record.record
     folders = [str(layer.values[_OUTPUT_DIR]) for layer in layers if _OUTPUT_DIR in layer.values]
-    own = (str(record.values.get(_OUTPUT_DIR)), with_urls(str(record.record.parent)))
+    own = (str(record.values.get(_OUTPUT_DIR)), location_of(record.record.parent))
     return not folders or any(
         Path(folders[-1]).expanduser().resolve() == Path(each).expanduser().resolve() for each in own
     )

@@ -27,7 +27,7 @@ from tinyds.runs.locate import locate_model, run_of
 from tinyds.runs.model_tokenizer import open_models_tokenizer
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import fast_matrix_products
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 
 _WITHOUT_THE_NEW_TOKENS = (
     "Its chat template added tokens, which a model gains when it is tuned. That run's evaluation at step 0 is the "
@@ -56,7 +56,7 @@ def score_model(
     inference = Inference(Runner(LanguageModel(saved.model, traits.head, attention)).to(world.device), world)
     batch_tokens = MICRO_BATCH_TOKENS if traits.head and world.device.type == "cuda" else SMALL_BATCH_TOKENS
 
-    results: dict[str, Any] = {"model": with_urls(source)}
+    results: dict[str, Any] = {"model": location_of(source)}
     with fast_matrix_products(world.device, tf32=False):
         if data or split or not tasks:
             results |= _score_split(

@@ -46,7 +46,7 @@ from tinyds.optim.optimizer import algorithm_of
 from tinyds.runs.locate import locate_model
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import TrainerState
-from tinyds.storage.urls import is_storage_url, with_urls
+from tinyds.storage.urls import is_storage_url, location_of
 from tinyds.tokenization.tokenizer import Tokenizer, is_overruled_beside
 
 _IGNORED = "ignored-setting"
@@ -67,9 +67,7 @@ def require_trust_in_a_record(config: Config, is_resumed: bool) -> None:
     for record in filter(None, (sources[f"model.{key}"].record for key in asking)):
         output_dir = RunFolder(config.settings.training.output_dir).path
         is_chosen = config.stated("training.output_dir") and not sources["training.output_dir"].is_record
-        if not (
-            is_resumed and is_chosen and with_urls(str(output_dir.resolve())) != with_urls(str(record.resolve().parent))
-        ):
+        if not (is_resumed and is_chosen and location_of(output_dir.resolve()) != location_of(record.resolve().parent)):
             raise UserError(
                 needs_trust(str(record), f"its own code, {model.module or model.pretrained or model.config}")
             )
@@ -248,7 +246,7 @@ def _has_same_settings(settings: ModelSettings, saved: TrainerState) -> bool:
 def _check_same_start(source: str, started_from: str | None, config: Config, guard: Guard) -> None:
     """Refuse to resume a run with another model.pretrained. The same weights in another place are no change."""
     output_dir = config.settings.training.output_dir
-    if Path(with_urls(source)).resolve().is_relative_to(Path(output_dir).expanduser().resolve()):
+    if Path(location_of(source)).resolve().is_relative_to(Path(output_dir).expanduser().resolve()):
         return
     if started_from:
         try:

@@ -28,7 +28,7 @@ from tinyds.optim.schedule import Schedule
 from tinyds.planning.workload import Workload
 from tinyds.runs.state import Ancestor
 from tinyds.runtime.hardware import Machine
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 from tinyds.tokenization.tokenizer import Tokenizer
 
 DERIVED = "derived"
@@ -184,7 +184,7 @@ class Plan:
             training["fsdp_shard_size"] = None  # a number would tie the run's config.yaml to this count of ranks
         data, model = self.data, self.model.settings.model_dump(mode="json")
         if model["pretrained"]:  # a path in this machine's cache would mean nothing on the next
-            model["pretrained"] = with_urls(model["pretrained"])
+            model["pretrained"] = location_of(model["pretrained"])
         sections = {
             "model": model,
             "data": {

@@ -20,6 +20,7 @@ _ENDPOINT_VARIABLES = {
     "gs": ("GOOGLE_BASE_URL",),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
+_MIRRORS = ("copies", "outputs")
 _SCHEME = "|".join(_ENDPOINT_VARIABLES)
 
 # One slash is enough, since Path("s3://bucket") keeps only one. Colons allow for a chain, as in simplecache::s3://.
@@ -110,18 +111,34 @@ def outputs_folder() -> Path:
     return cache_folder() / (f"outputs-{nodes_first_rank}" if nodes_first_rank > 0 else "outputs")
 
 
-def with_urls(text: str) -> str:
-    """Write each path in the cache as the URL that it stands for."""
-    if "/copies/" not in text and "/outputs" not in text:
-        return text
-    mirror = rf"{re.escape(str(cache_folder()))}/(?:copies|outputs(?:-\d+)?)/({_SCHEME})(?:-[0-9a-f]{{8}})?/"
-    return re.sub(mirror, r"\1://", text)
-
-
 def url_of(path: str | os.PathLike[str]) -> StorageUrl | None:
     """The URL that a name is, or that a path in the cache stands for."""
-    name = with_urls(os.fspath(path))
-    return StorageUrl.parse(name) if is_storage_url(name) else None
+    if is_storage_url(path):
+        return StorageUrl.parse(str(path))
+    if not Path(path).is_relative_to(cache_folder()):
+        return None
+    match Path(path).relative_to(cache_folder()).parts:
+        case (tree, store, bucket, *key) if _unsuffixed(tree) in _MIRRORS and _unsuffixed(store) in _ENDPOINT_VARIABLES:
+            return StorageUrl(_unsuffixed(store), bucket, "/".join(key))
+    return None
+
+
+def _unsuffixed(folder: str) -> str:
+    """The name of a folder of the cache, without what tells one node's or one endpoint's from another's."""
+    return folder.partition("-")[0]
+
+
+def location_of(path: str | os.PathLike[str]) -> str:
+    """The name that a user knows a path by, and that means the same on another machine: its URL, if it has one."""
+    return str(url_of(path) or path)
+
+
+def with_urls(message: str) -> str:
+    """Show each path in the cache as its URL, in text for people. Such a path may be in any library's error."""
+    if "/copies/" not in message and "/outputs" not in message:
+        return message
+    mirror = rf"{re.escape(str(cache_folder()))}/(?:copies|outputs(?:-\d+)?)/({_SCHEME})(?:-[0-9a-f]{{8}})?/"
+    return re.sub(mirror, r"\1://", message)
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:

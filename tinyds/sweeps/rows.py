@@ -13,7 +13,7 @@ from tinyds.core.errors import UserError
 from tinyds.core.formatting import shown
 from tinyds.core.libraries import quiet_libraries
 from tinyds.runs.run_folder import RunFolder
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 from tinyds.sweeps.folder import Failure, SweepFolder
 from tinyds.sweeps.grid import BUDGET, SEED, Point
 
@@ -39,7 +39,7 @@ class RunRow:
     def as_dict(self) -> dict[str, Any]:
         """The row as the CSV has it."""
         figures = {name: value for name, value in vars(self).items() if name not in ("run", "point", "budget")}
-        return {"run": with_urls(str(self.run)), **self.point, **figures}
+        return {"run": location_of(self.run), **self.point, **figures}
 
 
 def has_result(run: Path) -> bool:
@@ -196,7 +196,7 @@ def _points_that_differ(runs: Sequence[Path]) -> list[Point]:
         points = [{key: each.get(key) for key in keys if key not in left_out} for each in settings]
         if len({shown(point) for point in points}) == len(points):
             return points
-    return [{"run": with_urls(str(run))} | point for run, point in zip(runs, points, strict=True)]
+    return [{"run": location_of(run)} | point for run, point in zip(runs, points, strict=True)]
 
 
 def _model_figures(run: RunFolder) -> tuple[int | None, int | None]:

@@ -13,7 +13,7 @@ from tinyds.runs.directory import CheckpointDirectory, newest_before
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.locate import branch_point
 from tinyds.runs.run_folder import RunFolder
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 
 _LEARNING_RATE = "training.learning_rate"
 _SUSPECTS = ("training.precision", *training_keys(OptimizerSettings))
@@ -29,17 +29,17 @@ def way_back(plan: Plan, last_good_step: int) -> str:
     """Say how to go on from the last good checkpoint, in a new folder, so that nothing is overwritten."""
     run = RunFolder(plan.training.output_dir)
     checkpoint = _last_good_checkpoint(plan, run, last_good_step)
-    settings = {"training.output_dir": str(unused_path(f"{run.path.absolute()}-retry"))}
+    settings = {"training.output_dir": location_of(unused_path(f"{run.path.absolute()}-retry"))}
     settings |= _gentler_settings(plan, checkpoint)
     if checkpoint:
-        settings["training.resume_from_checkpoint"] = str(checkpoint.path)
+        settings["training.resume_from_checkpoint"] = location_of(checkpoint.path)
         advice = f"To go back to {checkpoint.path.name} and try again"
     else:
         advice = "It has no checkpoint from before that. To start again"
-    words = ["--config", str(run.config), *(f"{key}={shown(value)}" for key, value in settings.items())]
+    words = ["--config", location_of(run.config), *(f"{key}={shown(value)}" for key, value in settings.items())]
     if not plan.model.is_stock or plan.model.settings.trust_remote_code:
         words.append("--trust-remote-code")
-    return f"{advice}, run:\n  {_launcher(plan)} train {shlex.join(map(with_urls, words))}"
+    return f"{advice}, run:\n  {_launcher(plan)} train {shlex.join(words)}"
 
 
 def _last_good_checkpoint(plan: Plan, run: RunFolder, last_good_step: int) -> Checkpoint | None:

@@ -26,7 +26,7 @@ from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.run_storage import RunStorage
 from tinyds.runs.state import Progress, TrainerState, changes
 from tinyds.runtime.distributed import World
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 
 # These decide which samples a step gets, or what the optimizer's state means, so a resume may not change them.
 _FIXED_BUT_FOR_A_BRANCH = ("data.seq_len", "training.global_batch_size")
@@ -66,7 +66,7 @@ def starting_checkpoint(
 
 
 def _place_of(checkpoint: Checkpoint) -> str:
-    return with_urls(str(checkpoint.path.resolve()))
+    return location_of(checkpoint.path.resolve())
 
 
 def refusal(plan: Plan, state: TrainerState) -> str | None:
@@ -89,7 +89,7 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
         return None
     run = RunFolder(plan.training.output_dir)
     trust = " --trust-remote-code" if state.model.get("module") else ""
-    its_settings = f" (--config {shlex.quote(with_urls(str(run.config)))}{trust} does)" if run.config.exists() else ""
+    its_settings = f" (--config {shlex.quote(location_of(run.config))}{trust} does)" if run.config.exists() else ""
     return (
         f"cannot resume {plan.training.resume_from_checkpoint or run.path} at step {state.progress.step:,}: "
         f"{'; '.join(differences[:_DIFFERENCES_SHOWN])}. Put that back{its_settings}, or choose another "

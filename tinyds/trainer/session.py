@@ -22,7 +22,7 @@ from tinyds.runs.run_storage import RunStorage
 from tinyds.runs.state import Progress
 from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 from tinyds.tracking.callbacks import Callback, Callbacks
 from tinyds.trainer import dry_run, recovery, resume, setup, summary
 from tinyds.trainer.loop import Loop
@@ -161,7 +161,7 @@ def _nothing_to_do(
     if step and checkpoint is None:
         raise UserError(
             f"{folder.path} finished at step {step:,}, and has no checkpoint to go on from. Start from its weights in "
-            f"another training.output_dir, with model.pretrained={shlex.quote(with_urls(str(folder.final)))}."
+            f"another training.output_dir, with model.pretrained={shlex.quote(location_of(folder.final))}."
         )
     # A run's own checkpoint of its last step still has the final model to write.
     is_own = checkpoint and checkpoint.path.parent == folder.checkpoints.path

@@ -18,7 +18,7 @@ from tinyds.planning.workload import usable_bytes
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import device_name
-from tinyds.storage.urls import cache_folder, is_storage_url, outputs_folder, url_of, with_urls
+from tinyds.storage.urls import cache_folder, is_storage_url, location_of, outputs_folder, url_of
 from tinyds.tracking.evaluation import task_size
 from tinyds.trainer.result import TrainResult
 
@@ -194,7 +194,7 @@ def show_end(plan: Plan, result: TrainResult, reason_to_pause: str, best_step: i
     time = formatting.duration(result.results["train"]["train_seconds"])
     steps = f"{counted(result.step, 'step')} in {time} of training"
     console.say(f"\nEnded after {steps}, with a diverged model." if result.diverged else f"\nFinished {steps}.")
-    run = shlex.quote(with_urls(str(result.run)))
+    run = shlex.quote(location_of(result.run))
     lines = []
     if test_loss := result.results.get("test", {}).get("loss"):
         lines.append(("test loss", f"{test_loss:.4f}"))

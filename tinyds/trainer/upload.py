@@ -13,7 +13,7 @@ from tinyds.publish import hub
 from tinyds.publish.export import export, refuse_a_stock_type, refuse_to_publish, scratch_folder
 from tinyds.publish.hub import push
 from tinyds.runs.run_folder import RunFolder
-from tinyds.storage.urls import with_urls
+from tinyds.storage.urls import location_of
 
 
 @dataclass(frozen=True)
@@ -53,4 +53,4 @@ class RunUpload:
         repository = self.repository or hub.writable_repository(self.name, private)
         with scratch_folder(run / "upload") as scratch:
             export(run, scratch / "model", guard, is_for_the_hub=True)
-            push(scratch / "model", repository, private, [with_urls(str(run))], guard)
+            push(scratch / "model", repository, private, [location_of(run)], guard)
