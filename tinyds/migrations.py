@@ -23,7 +23,7 @@ ANY_PRESETS = "*"  # in a trainer state's defaults, for a run that did not recor
 _UNWEIGHTED_MIXTURE = 0
 _OPTIMIZER_SETTINGS = "learning_rate weight_decay muon_momentum max_grad_norm adam_beta1 adam_beta2 adam_epsilon"
 # Later settings that decide what a run learns, with the values that describe a run from before them.
-_LATER_SETTINGS = {"loss.type": "cross_entropy", "loss.z_loss": 0.0}
+LATER_SETTINGS = {"loss.type": "cross_entropy", "loss.z_loss": 0.0}
 _FIRST_TOKENIZER_KEYS = {
     *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),
     *("bos_token", "eos_token", "unk_token", "pad_token"),
@@ -39,7 +39,7 @@ def upgrade_trainer_state(state: Fields) -> Fields:
         if state.get("from_recipe") is None:
             state = _upgrade_first_trainer_state(state)
         state = state | {"format_version": 2, "defaults": {ANY_PRESETS: _values_to_keep(state)}}
-    lacking = {key: value for key, value in _LATER_SETTINGS.items() if key not in state["settings"]}
+    lacking = {key: value for key, value in LATER_SETTINGS.items() if key not in state["settings"]}
     if not lacking:
         return state
     defaults = state["defaults"] | {ANY_PRESETS: state["defaults"].get(ANY_PRESETS, {}) | lacking}

@@ -1,16 +1,18 @@
 """A loss is one function of the model and a batch, and is the same on every engine."""
 
 import functools
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from pytest import approx
 from support import reference
 from support.cases import slow
 from support.jobs import Job
 from support.losses import Z_WEIGHT, PlainFocalWithZLoss, focal_with_z_loss, plain_z_loss, trains_on
-from support.runs import curve, start
+from support.runs import curve, settings, start
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tinyds
@@ -161,3 +163,31 @@ def test_a_setting_that_the_chosen_loss_does_not_take_is_refused(monkeypatch):
     monkeypatch.setattr("tinyds.losses.cross_entropy.cross_entropy", focal_with_z_loss)
     with pytest.raises(UserError, match=r"loss.z_loss has no effect on the loss cross_entropy"):
         build_loss(LossSettings(z_loss=0.1), Guard((), print))
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_z_loss_has_autograds_value_and_gradients(name, batch):
+    module, model = built(name)
+    logits = module(batch.inputs_BT).logits
+    losses = F.cross_entropy(logits.mT, batch.targets_BT, reduction="none") + 0.3 * logits.logsumexp(-1).square()
+    expected = losses[batch.targets_BT != IGNORED].sum()
+    actual = total_loss(build_loss(LossSettings(z_loss=0.3), Guard((), print)), model, batch)
+    assert actual.item() == approx(expected.item(), rel=1e-5)
+    gradients = (torch.autograd.grad(each, list(module.parameters())) for each in (actual, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_loss_that_is_far_from_the_cross_entropy_is_no_divergence(data, tmp_path, monkeypatch):
+    assert not tinyds.train(settings(data, tmp_path / "changed", stop_at_step=4)).diverged
+    assert not tinyds.train(settings(data, tmp_path / "changed", **{"loss.z_loss": 0.5})).diverged
+    monkeypatch.setattr("tinyds.losses.cross_entropy.cross_entropy", lambda model, batch: -model(batch).logprobs() / 9)
+    assert not tinyds.train(settings(data, tmp_path / "scaled")).diverged
+
+
+def test_a_run_from_before_the_loss_settings_is_held_to_the_cross_entropy(finished, data):
+    shutil.rmtree(finished / "checkpoints")
+    record = yaml.safe_load((finished / "config.yaml").read_text())
+    del record["loss"]
+    (finished / "config.yaml").write_text(yaml.safe_dump(record))
+    with pytest.raises(UserError, match=r"loss.z_loss was 0.0, and is now 0.1"):
+        tinyds.train(settings(data, finished, **{"loss.z_loss": 0.1}))

@@ -139,7 +139,7 @@ class LossSettings(_Section):
     type: Literal["cross_entropy"] = "cross_entropy"
     """What training minimizes. The other loss keys are its arguments. Validation is always by the cross-entropy."""
     z_loss: NonNegative = 0.0
-    """Add this much of the mean squared log-partition, which keeps the logits small. PaLM used 1e-4."""
+    """The weight of a z-loss, the mean squared log-partition, which keeps the logits small. PaLM used 1e-4."""
 
 
 class _LengthAndBatchSettings(_Section):
@@ -325,9 +325,10 @@ def training_keys(group: type[_Section]) -> list[str]:
     return [f"training.{name}" for name in group.model_fields]
 
 
+LOSS_KEYS = tuple(f"loss.{name}" for name in LossSettings.model_fields)
 # With the model, the data and the batch, these decide what a run learns. A cooldown becomes a schedule and a length.
 LEARNING_KEYS = (
-    *(f"loss.{name}" for name in LossSettings.model_fields),
+    *LOSS_KEYS,
     *training_keys(OptimizerSettings),
     *(key for key in training_keys(ScheduleSettings) if key != "training.cooldown_steps"),
     "training.max_steps",

@@ -9,7 +9,7 @@ import torch
 
 from tinyds.data.loader import Batcher, MicroBatch, StepBatch
 from tinyds.data.packed import Corpus, TokenStream
-from tinyds.engines.runner import Inference
+from tinyds.engines.runner import Inference, ModelFunction
 from tinyds.models.language_model import LanguageModel
 
 SMALL_BATCH_TOKENS = 1024  # for a CPU, and for a model whose logits all exist at once
@@ -60,10 +60,10 @@ def evaluate_stream(model: Inference, stream: TokenStream, batcher: Batcher, max
     return _score(model, stream, batcher, max_tokens).results()
 
 
-def batch_loss(model: Inference, batch: StepBatch) -> float:
-    """The mean cross-entropy of a step's batch, without training on it. Every rank must call this."""
-    nats, tokens = _totals(model, batch.micro_batches)
-    return nats / tokens
+def batch_loss(model: Inference, loss: ModelFunction, batch: StepBatch) -> float:
+    """The loss that a step would log for its batch, without training on it. Every rank must call this."""
+    total = torch.stack([model.run(loss, micro_batch) for micro_batch in batch.micro_batches]).double().sum()
+    return model.world.sum(total).item() / batch.scored_tokens
 
 
 def _mixed(scores: list[Score], weights: list[float]) -> Score:

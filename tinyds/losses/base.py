@@ -1,12 +1,12 @@
 """A loss is a function of the model and a micro-batch. It knows nothing of engines, ranks or precision.
 
-To add one, write a file in this package with a function of the file's name, and add that name to `loss.type`. Its
-further arguments are the `loss` settings of the same names. It returns a loss for each token, alone or with named terms
-of the same shape:
+To add one, write a file in this package with a function of the file's name. In `LossSettings` (config/schema.py), add
+that name to the choices of `type`, and a field for each further argument. The function returns a loss for each token,
+alone or with named terms of the same shape:
 
-    def focal(model, batch):
+    def focal(model, batch, focal_gamma):
         logprobs_BT = model(batch).logprobs()
-        return -(1 - logprobs_BT.exp()) * logprobs_BT, {"cross_entropy": -logprobs_BT}
+        return -((1 - logprobs_BT.exp()) ** focal_gamma) * logprobs_BT, {"cross_entropy": -logprobs_BT}
 
 The unscored tokens are masked here, and the engine divides the sum by the step's scored tokens on all ranks. Each term
 is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names.
@@ -42,10 +42,10 @@ Loss = Callable[[LanguageModel, Batch], LossResult]
 def build_loss(settings: LossSettings, guard: Guard) -> Loss:
     """The function that `loss.type` names, with the settings that it takes."""
     function = pkgutil.resolve_name(f"tinyds.losses.{settings.type}:{settings.type}")
-    taken = inspect.signature(function).parameters.keys()
+    _model, _batch, *taken = inspect.signature(function).parameters
     for name in settings.model_dump(exclude={"type", *taken}, exclude_defaults=True):
         guard.refuse("ignored-setting", f"loss.{name} has no effect on the loss {settings.type}", "Remove it")
-    return functools.partial(function, **settings.model_dump(include=set(taken)))
+    return functools.partial(function, **{name: getattr(settings, name) for name in taken})
 
 
 def total_loss(loss: Loss, model: LanguageModel, whole: MicroBatch) -> Tensor:

@@ -9,5 +9,5 @@ def cross_entropy(model: LanguageModel, batch: Batch, z_loss: float) -> LossResu
     if not z_loss:
         return Summed(output.cross_entropy())
     cross_entropy_BT = -output.logprobs()
-    z_BT = output.map_logits(lambda logits: logits.logsumexp(-1).square())
+    z_BT = (output.target_logits() + cross_entropy_BT).square()  # the log-partition, with no further pass over the head
     return cross_entropy_BT + z_loss * z_BT, {"cross_entropy": cross_entropy_BT, "z": z_BT}

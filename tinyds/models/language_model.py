@@ -47,6 +47,10 @@ class Output(ABC):
     def logprobs(self) -> Tensor:
         """The log-probability of each target, and 0 where a target is not scored."""
 
+    @abstractmethod
+    def target_logits(self) -> Tensor:
+        """The logit of each target. Where a target is not scored, it is that of id 0."""
+
     def map_logits(self, function: Callable[..., Tensor], *others: "Output") -> Tensor:
         """Apply a function of logits (C, V) that gives a value for each of the C tokens, a chunk of tokens at a time.
 
@@ -93,6 +97,10 @@ class HiddenOutput(Output):
     def logprobs(self) -> Tensor:
         return -token_losses(self._rows, self.head, self.targets_BT.flatten()).view(self.targets_BT.shape)
 
+    def target_logits(self) -> Tensor:
+        weights_ND = F.embedding(self.targets_BT.flatten().clamp(min=0), self.head.weight_VD)
+        return self.head.capped((self._rows.float() * weights_ND).sum(1)).view(self.targets_BT.shape)
+
     def scored_logits(self, tile_ids: int) -> Iterator[Tensor]:
         hidden_ND = self._rows[self.scored_BT.flatten()].float()  # 16 bits would often round the two largest to a tie
         for weight_SD in self.head.weight_VD.split(tile_ids):
@@ -124,6 +132,9 @@ class LogitsOutput(Output):
             self._rows.float(), self.targets_BT.flatten(), ignore_index=IGNORED, reduction="none"
         )
         return -losses_N.view(self.targets_BT.shape)
+
+    def target_logits(self) -> Tensor:
+        return self.logits_BTV.gather(2, self.targets_BT.clamp(min=0)[..., None]).squeeze(2).float()
 
     def scored_logits(self, tile_ids: int) -> Iterator[Tensor]:
         yield from self.logits_BTV[self.scored_BT].float().split(tile_ids, dim=1)

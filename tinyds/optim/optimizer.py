@@ -1,7 +1,7 @@
 """The optimizer over this rank's pieces. Its state is kept by parameter name, the same way on every engine.
 
 Each algorithm is a file in this package, named as `training.optim` names it, that defines ALGORITHM. To add one, write
-that file and add its name to the setting. Any setting of its own is one more field of `OptimizerSettings`.
+that file. In `OptimizerSettings` (config/schema.py), add its name to the choices of `optim`, and any settings.
 """
 
 import importlib

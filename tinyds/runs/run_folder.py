@@ -149,7 +149,7 @@ class RunFolder:
         try:
             validated = load_config([self.config]).settings.flat()
             recorded = layer_of(read_mapping(self.config), str(self.config)).values
-            return {key: validated[key] for key in recorded if key in validated}
+            return migrations.LATER_SETTINGS | {key: validated[key] for key in recorded if key in validated}
         except UserError as error:
             state = self.checkpoints.newest_state()
             if self.config.exists():

@@ -20,8 +20,8 @@ _ENDPOINT_VARIABLES = {
     "gs": ("GOOGLE_BASE_URL",),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
-_MIRRORS = ("copies", "outputs")
 _SCHEME = "|".join(_ENDPOINT_VARIABLES)
+_MIRROR = rf"(copies|outputs(-\d+)?)/(?P<scheme>{_SCHEME})(-[0-9a-f]{{8}})?"  # a store's folder, inside the cache
 
 # One slash is enough, since Path("s3://bucket") keeps only one. Colons allow for a chain, as in simplecache::s3://.
 _URL = re.compile(r"[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
@@ -118,27 +118,21 @@ def url_of(path: str | os.PathLike[str]) -> StorageUrl | None:
     if not Path(path).is_relative_to(cache_folder()):
         return None
     match Path(path).relative_to(cache_folder()).parts:
-        case (tree, store, bucket, *key) if _unsuffixed(tree) in _MIRRORS and _unsuffixed(store) in _ENDPOINT_VARIABLES:
-            return StorageUrl(_unsuffixed(store), bucket, "/".join(key))
+        case (tree, store, bucket, *key) if found := re.fullmatch(_MIRROR, f"{tree}/{store}"):
+            return StorageUrl(found["scheme"], bucket, "/".join(key))
     return None
-
-
-def _unsuffixed(folder: str) -> str:
-    """The name of a folder of the cache, without what tells one node's or one endpoint's from another's."""
-    return folder.partition("-")[0]
 
 
 def location_of(path: str | os.PathLike[str]) -> str:
     """The name that a user knows a path by, and that means the same on another machine: its URL, if it has one."""
-    return str(url_of(path) or path)
+    return str(path) if is_url(path) else str(url_of(path) or path)
 
 
 def with_urls(message: str) -> str:
     """Show each path in the cache as its URL, in text for people. Such a path may be in any library's error."""
     if "/copies/" not in message and "/outputs" not in message:
         return message
-    mirror = rf"{re.escape(str(cache_folder()))}/(?:copies|outputs(?:-\d+)?)/({_SCHEME})(?:-[0-9a-f]{{8}})?/"
-    return re.sub(mirror, r"\1://", message)
+    return re.sub(f"{re.escape(str(cache_folder()))}/{_MIRROR}/", r"\g<scheme>://", message)
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:

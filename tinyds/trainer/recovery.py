@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from tinyds.config.schema import OptimizerSettings, training_keys
+from tinyds.config.schema import LOSS_KEYS, OptimizerSettings, training_keys
 from tinyds.core.errors import TinydsError
 from tinyds.core.files import unused_path
 from tinyds.core.formatting import shown
@@ -16,7 +16,7 @@ from tinyds.runs.run_folder import RunFolder
 from tinyds.storage.urls import location_of
 
 _LEARNING_RATE = "training.learning_rate"
-_SUSPECTS = ("training.precision", *training_keys(OptimizerSettings))
+_SUSPECTS = ("training.precision", *LOSS_KEYS, *training_keys(OptimizerSettings))
 _SLOWDOWN = 3
 
 
@@ -60,7 +60,7 @@ def _last_good_checkpoint(plan: Plan, run: RunFolder, last_good_step: int) -> Ch
 
 
 def _gentler_settings(plan: Plan, checkpoint: Checkpoint | None) -> dict[str, Any]:
-    """Undo the changes to the optimizer since the checkpoint. Unless one raised the learning rate, lower that."""
+    """Undo the changes to the loss and the optimizer since the checkpoint. Unless one raised the rate, lower that."""
     now = plan.as_settings()
     try:
         then = checkpoint.state().settings if checkpoint else now

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tinyds.config.schema import LEARNING_KEYS
+from tinyds.config.schema import LEARNING_KEYS, LOSS_KEYS
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
@@ -179,7 +179,7 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
     )
 
 
-def carried_on(progress: Progress, plan: Plan, folder: RunFolder) -> Progress:
+def carried_on(progress: Progress, plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> Progress:
     """Fit a checkpoint's progress to the run folder that training goes on in."""
     progress = folder.with_results(progress)
     finished_at = folder.finished_at()
@@ -189,9 +189,12 @@ def carried_on(progress: Progress, plan: Plan, folder: RunFolder) -> Progress:
         for record in (progress.eval_losses, progress.eval_tokens, progress.finished_steps, progress.kept_steps):
             record.clear()
         progress.saved_for_best.clear()
-        if plan.start.position.sample == 0:  # other data has other losses
-            progress.loss_watch = LossWatch(last_good_step=progress.step + 1)
-            progress.unlogged_losses.clear()
+    now = plan.as_settings()
+    has_other_data = plan.start.is_new_branch and plan.start.position.sample == 0
+    has_another_loss = checkpoint and changes({key: now[key] for key in LOSS_KEYS}, checkpoint.state().settings)
+    if has_other_data or (has_another_loss and not progress.loss_watch.has_diverged):  # so the losses are not alike
+        progress.loss_watch = LossWatch(last_good_step=progress.step + 1)
+        progress.unlogged_losses.clear()
     progress.kept_steps = sorted({*progress.kept_steps, *filter(plan.keeps, folder.checkpoints.steps())})
     return progress
 
@@ -204,7 +207,8 @@ def restore(plan: Plan, engine: Engine, checkpoint: Checkpoint | None) -> Progre
     state = checkpoint.state()
     engine.restore(_with_rows_for_new_positions(checkpoint.tensors(plan.model.shapes, plan.model.buffers), plan))
     engine.optimizer.updates = state.optimizer_updates
-    if engine.loss_scale and state.loss_scale and plan.training.loss_scale_window:
+    is_dynamic = plan.training.loss_scale_window > 0
+    if engine.loss_scale and state.loss_scale and is_dynamic:
         engine.loss_scale = LossScale.model_validate(state.loss_scale)
     return state.progress
 

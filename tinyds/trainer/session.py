@@ -1,6 +1,7 @@
 """One invocation of training, from a plan to a pause, or to the last evaluation and the final model."""
 
 import contextlib
+import functools
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -190,7 +191,8 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
         loop.report.step_done(progress.step)
         loop.report.flush()
     progress.add_validation(progress.step, validation.get("capped", validation))
-    progress.loss_watch.conclude(progress.step, lambda step: batch_loss(loop.engine.inference, loop.loader.batch(step)))
+    loss_of = functools.partial(batch_loss, loop.engine.inference, loop.engine.rules.loss)
+    progress.loss_watch.conclude(progress.step, lambda step: loss_of(loop.loader.batch(step)))
     results = {
         "eval": validation,
         "test": loop.evaluator.final_results("test"),

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from tinyds.config.schema import LEARNING_KEYS, Settings
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.files import to_json
 from tinyds.data.loader import Batcher, Loader
 from tinyds.engines.base import Engine
 from tinyds.kernels.sequence_parallel import SequenceGroup
+from tinyds.migrations import LATER_SETTINGS
 from tinyds.models import transforms
 from tinyds.models.folder import metadata_files
 from tinyds.models.language_model import LanguageModel
@@ -36,10 +36,13 @@ from tinyds.trainer.stopping import Interruptions, StopFlags
 from tinyds.trainer.summary import hyperparameters
 
 _SHARDED_FOR_MEMORY = 100e6  # parameters. Whoever shards more than this needs the memory more than the speed
-_ALWAYS_DIGESTED = (
-    "learning_rate lr_scheduler_type max_steps warmup_steps warmup_type warmup_min_ratio decay_steps min_lr_ratio",
-    "optim weight_decay embedding_weight_decay adam_beta1 adam_beta2 adam_epsilon muon_momentum matrix_lr_multiplier "
-    "embedding_lr_multiplier max_grad_norm",
+_DIGESTED_SCHEDULE = (
+    *("learning_rate", "lr_scheduler_type", "max_steps", "warmup_steps", "warmup_type", "warmup_min_ratio"),
+    *("decay_steps", "min_lr_ratio"),
+)
+_DIGESTED_OPTIMIZER = (
+    *("optim", "weight_decay", "embedding_weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "muon_momentum"),
+    *("matrix_lr_multiplier", "embedding_lr_multiplier", "max_grad_norm"),
 )
 
 
@@ -119,7 +122,7 @@ def build_loop(
 
     engine = closed_at_the_end(build_engine(plan, world))
     restored = resume.restore(plan, engine, checkpoint)
-    progress = world.on_leader(lambda: resume.carried_on(restored, plan, folder))
+    progress = world.on_leader(lambda: resume.carried_on(restored, plan, folder, checkpoint))
     if world.device.type == "cpu":
         reshards = world.size > 1 and plan.layout.shards_weights and not plan.layout.once_per_step
         needs_memory = reshards and plan.model.size.parameters > _SHARDED_FOR_MEMORY
@@ -192,11 +195,9 @@ def start_trackers(plan: Plan, folder: RunFolder, resumed_at: int, config_text: 
 def _recipe_digest(plan: Plan) -> str:
     """A digest of what decides the loss at each step. The engine and the ranks do not.
 
-    Run folders store it, so a setting that is not in `_ALWAYS_DIGESTED` counts only once it leaves its default.
+    Run folders store it, so a later setting counts only where it has another value than earlier runs had.
     """
-    settings, defaults = plan.as_settings(), Settings().flat()
-    always = [{name: settings[f"training.{name}"] for name in names.split()} for names in _ALWAYS_DIGESTED]
-    later = [key for key in LEARNING_KEYS if not any(key.removeprefix("training.") in group for group in always)]
+    settings = plan.as_settings()
     recipe = [
         plan.model.identity(),
         settings["model.pretrained"],
@@ -206,7 +207,8 @@ def _recipe_digest(plan: Plan) -> str:
         plan.data.mask_documents,
         plan.batch.size,
         plan.training.seed,
-        *always,
-        *({key: settings[key]} for key in later if settings[key] != defaults[key]),
+        {name: settings[f"training.{name}"] for name in _DIGESTED_SCHEDULE},
+        {name: settings[f"training.{name}"] for name in _DIGESTED_OPTIMIZER},
+        *({key: settings[key]} for key, earlier in LATER_SETTINGS.items() if settings[key] != earlier),
     ]
     return hashlib.sha256(to_json(recipe).encode()).hexdigest()

@@ -103,6 +103,7 @@ def _model_features(plan: Plan) -> list[str]:
         f"{model.attention} attention" if model.attention else None,
         *_structure_features(model),
         "fused loss" if model.traits.head else unfused,
+        f"z-loss {plan.loss_settings.z_loss:g}" if plan.loss_settings.z_loss else None,
         "auxiliary loss" if model.traits.has_auxiliary_loss else None,
         f"from {model.settings.pretrained}" if model.settings.pretrained else None,
     ]
