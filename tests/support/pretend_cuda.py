@@ -208,6 +208,9 @@ class _Rules(TorchDispatchMode):
             _check_copy(args, gpus, on_host)
         elif gpus:
             _check_devices(name, args, gpus, on_host)
+        if function is torch.ops.aten.addmm.dtype_out:  # which only CUDA has
+            total, left, right, _ = args
+            return torch.addmm(total, left.float(), right.float(), **kwargs)
         result = function(*args, **kwargs)
         for output in tree_leaves(result):
             if isinstance(output, torch.Tensor) and _label(output) is None and (gpus or on_host):

@@ -112,14 +112,16 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden_ND: Tensor, weight_VD: Tensor, loss: Tensor, gradients: Any) -> Tensor:
         ctx.gradients = gradients
+        ctx.hidden_dtype = hidden_ND.dtype
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor, None, None]:
         grad_hidden_ND, grad_weight_VD = ctx.gradients
         ctx.gradients = None
-        # fp16's loss scale arrives only now, so the gradients were kept in fp32. Autograd casts them afterwards.
-        return grad_hidden_ND.mul_(grad_loss), grad_weight_VD.mul_(grad_loss), None, None
+        # fp16's loss scale arrives only now, so the gradients were kept in fp32.
+        scaled_ND = torch.mul(grad_hidden_ND, grad_loss, out=torch.empty_like(grad_hidden_ND, dtype=ctx.hidden_dtype))
+        return scaled_ND, grad_weight_VD.mul_(grad_loss), None, None
 
 
 class _TokenLosses(torch.autograd.Function):

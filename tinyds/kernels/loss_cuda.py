@@ -42,26 +42,37 @@ def losses_and_gradients(
 ) -> tuple[Tensor, Gradients]:
     """Each token's loss, and the gradients of their sum by `weights_N`. Rows past `vocabulary` are padding."""
     losses_N = torch.empty_like(targets_N, dtype=torch.float32)
-    grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
-    grad_weight_VD = weight_VD.new_empty(weight_VD.shape if with_gradients else 0, dtype=torch.float32)
+    rows = chunk_tokens(vocabulary, hidden_ND.is_cuda)
+    chunks = [slice(start, start + rows) for start in range(0, len(hidden_ND), rows)]
+    if not with_gradients:
+        loss_only = _compiled(_loss_only) if compiled else _loss_only
+        for chunk in chunks:
+            losses_N[chunk] = loss_only(hidden_ND[chunk] @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
+        return losses_N, None
 
     score = _compiled(_score) if compiled else _score
-    loss_only = _compiled(_loss_only) if compiled else _loss_only
-    rows = chunk_tokens(vocabulary, hidden_ND.is_cuda)
-    for start in range(0, len(hidden_ND), rows):
-        chunk = slice(start, start + rows)
-        hidden_CD, weights_C1 = hidden_ND[chunk], weights_N[chunk, None]
-        if not with_gradients:
-            losses_N[chunk] = loss_only(hidden_CD @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
-            continue
-        losses_N[chunk], grad_logits_CV = score(hidden_CD @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
-        grad_hidden_ND[chunk] = (grad_logits_CV @ weight_VD) * weights_C1
-        product_VD = grad_logits_CV.T @ (hidden_CD * weights_C1 / _HEADROOM).to(hidden_CD.dtype)
-        if start == 0:
-            grad_weight_VD.copy_(product_VD).mul_(_HEADROOM)
-        else:
-            grad_weight_VD.add_(product_VD, alpha=_HEADROOM)
-    return losses_N, (grad_hidden_ND, grad_weight_VD[:vocabulary]) if with_gradients else None
+    grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
+    grad_weight_VD = torch.empty_like(weight_VD, dtype=torch.float32)
+    weights_N1 = weights_N[:, None].float()
+    weighted_ND = torch.mul(hidden_ND, weights_N1 / _HEADROOM, out=torch.empty_like(hidden_ND))
+    for number, chunk in enumerate(chunks):
+        losses_N[chunk], grad_logits_CV = score(hidden_ND[chunk] @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
+        torch.mul(grad_logits_CV @ weight_VD, weights_N1[chunk], out=grad_hidden_ND[chunk])
+        add_product(grad_weight_VD, grad_logits_CV.T, weighted_ND[chunk], overwrite=number == 0, factor=_HEADROOM)
+        del grad_logits_CV  # before the next chunk's logits are made
+    return losses_N, (grad_hidden_ND, grad_weight_VD[:vocabulary])
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False, factor: float = 1) -> None:
+    """Add a multiple of a matrix product to an fp32 total, or with `overwrite` replace it."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right, beta=0 if overwrite else 1, alpha=factor)
+    elif left.is_cuda and left.dtype == torch.bfloat16:  # cuBLAS adds in place, which saves three passes over the total
+        torch.addmm(total, left, right, torch.float32, beta=0 if overwrite else 1, alpha=factor, out=total)
+    else:
+        if overwrite:
+            total.zero_()
+        total.add_(left @ right, alpha=factor)
 
 
 def _loss_only(logits_CV: Tensor, targets_C: Tensor, vocabulary: int, soft_cap: float | None) -> Tensor:

@@ -131,9 +131,7 @@ class Workload:
         per_logit = 2 * width  # a chunk's logits, and their gradient
         if not self.compiled:  # the logits and their log-softmax in fp32 take the place of one, and a cap has a slope
             per_logit = width + (12 if head.soft_cap else 8)
-        first = min(tokens, loss_cuda.chunk_tokens(vocabulary, on_gpu=True))
-        second = min(tokens - first, first)  # which is scored while the first chunk's gradient is still there
-        logits = vocabulary * max(per_logit * first, per_logit * second + width * first)
+        logits = vocabulary * per_logit * min(tokens, loss_cuda.chunk_tokens(vocabulary, on_gpu=True))
         # The head's weight and the hidden states: each twice in the working precision, and its gradient in fp32.
         return logits + (2 * width + 4) * hidden_size * (vocabulary + tokens)
 
