@@ -4,7 +4,10 @@ So the vocabulary is walked in tiles, and all that a tile's logits are needed fo
 leaves no pass in which to find a row's largest logit or to normalize. Instead each logit becomes its *odds* against the
 target, exp(logit - target's logit), and the sum of the odds divides the hidden states, which are far fewer.
 
-Shapes: N tokens, C tokens in a chunk, D hidden width, V vocabulary, S ids in a tile.
+The products do the subtracting and the summing too. The weight gets a column of ones, and the hidden states a column
+with minus the target's logit. That spares two of the three passes over a tile.
+
+Shapes: N tokens, C tokens in a chunk, D hidden width, E = D + 1, V vocabulary, S ids in a tile.
 """
 
 import math
@@ -12,7 +15,7 @@ import math
 import torch
 from torch import Tensor
 
-from tinyds.kernels.loss_cuda import Gradients
+from tinyds.kernels.loss_cuda import Gradients, add_product
 
 CHUNK_TOKENS = 512
 _TILE_IDS = 1024
@@ -41,8 +44,8 @@ def losses_and_gradients(
         target_logit_C, target_slope_C = _capped((hidden_CD * target_weight_CD).sum(1), soft_cap)
 
         # The shift is rounded to the working precision, so the target's own odds are only near 1.
-        shift_C = (-_LOG2_E * target_logit_C).to(weight_VD.dtype)
-        target_odds_C = torch.exp2(_LOG2_E * target_logit_C + shift_C)
+        shift_C = -target_logit_C.to(weight_VD.dtype)
+        target_odds_C = torch.exp(target_logit_C + shift_C)
         odds_VC = buffer[: len(weight_VD) * len(hidden_CD)].view(len(weight_VD), -1)
         others_C, pull_DC = _walk_tiles(odds_VC, hidden_CD, weight_VD, targets_C, shift_C, soft_cap, with_gradients)
         if not others_C.max() < _LARGEST_ODDS:
@@ -56,7 +59,7 @@ def losses_and_gradients(
         grad_hidden_ND[chunk] = pull_DC.T * normalizer_C1 + grad_target_C1 * target_weight_CD
         normalized_CD = (hidden_CD * normalizer_C1).to(weight_VD.dtype)
         for grad_SD, odds_SC in zip(grad_weight_VD.split(_TILE_IDS), odds_VC.split(_TILE_IDS), strict=True):
-            _add_product(grad_SD, odds_SC, normalized_CD, overwrite=start == 0)
+            add_product(grad_SD, odds_SC, normalized_CD, overwrite=start == 0)
         grad_weight_VD.index_add_(0, targets_C, grad_target_C1 * hidden_CD)
     return losses_N, (grad_hidden_ND, grad_weight_VD) if with_gradients else None
 
@@ -75,25 +78,31 @@ def _walk_tiles(
     Returns each token's sum of those odds, and the sum of the weight's rows that they weight.
     """
     others_C = torch.zeros(len(hidden_CD))
-    pull_DC = torch.zeros(hidden_CD.T.shape)
+    hidden_EC = torch.cat([hidden_CD.T, shift_C[None]])
+    pull_EC = torch.zeros(hidden_EC.shape)
+    buffer_SE = weight_VD.new_ones(_TILE_IDS, len(hidden_EC))
+    product_sums_the_odds = with_gradients and not soft_cap
     # Leaving the target out of the sums keeps the digits of a confident prediction, which bf16 would round to 1.
     targets_by_tile = _targets_by_tile(targets_C, tiles=math.ceil(len(weight_VD) / _TILE_IDS))
     tiles = zip(odds_VC.split(_TILE_IDS), weight_VD.split(_TILE_IDS), targets_by_tile, strict=True)
     for odds_SC, weight_SD, at_targets in tiles:
+        weight_SE = buffer_SE[: len(weight_SD)]
+        weight_SE[:, :-1] = weight_SD
         if soft_cap:
             tanh_SC = torch.mm(weight_SD, hidden_CD.T).div_(soft_cap).tanh_()
-            torch.add(shift_C, tanh_SC, alpha=soft_cap * _LOG2_E, out=odds_SC)
+            torch.add(shift_C.float() * _LOG2_E, tanh_SC, alpha=soft_cap * _LOG2_E, out=odds_SC)
         else:
-            torch.addmm(shift_C, weight_SD, hidden_CD.T, alpha=_LOG2_E, out=odds_SC)
+            odds_SC.addmm_(weight_SE, hidden_EC, beta=0, alpha=_LOG2_E)
         odds_SC.exp2_()
         odds_SC.view(-1).index_fill_(0, at_targets, 0)
-        others_C += odds_SC.sum(0)
+        if not product_sums_the_odds:
+            others_C += odds_SC.sum(0)
         if not with_gradients:
             continue
         if soft_cap:
             torch.ops.aten.tanh_backward(odds_SC, tanh_SC, grad_input=odds_SC)
-        _add_product(pull_DC, weight_SD.T, odds_SC)
-    return others_C, pull_DC
+        add_product(pull_EC, weight_SE.T, odds_SC)
+    return pull_EC[-1] if product_sums_the_odds else others_C, pull_EC[:-1]
 
 
 def _targets_by_tile(targets_C: Tensor, tiles: int) -> tuple[Tensor, ...]:
@@ -109,13 +118,3 @@ def _capped(logits: Tensor, soft_cap: float | None) -> tuple[Tensor, Tensor | fl
         return logits, 1.0
     tanh = torch.tanh(logits / soft_cap)
     return soft_cap * tanh, 1 - tanh.square()
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
-    """Add a matrix product to an fp32 total, or with `overwrite` replace it."""
-    if left.dtype == torch.float32:
-        total.addmm_(left, right, beta=0 if overwrite else 1)
-    elif overwrite:
-        total.copy_(left @ right)
-    else:
-        total.add_(left @ right)
