@@ -26,7 +26,7 @@ from tinyds.engines.base import Engine, Reading, Readout
 from tinyds.engines.runner import Runner
 from tinyds.kernels import attention_cuda
 from tinyds.kernels.visibility import Visibility
-from tinyds.models import language_model
+from tinyds.models import language_model, transforms
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.optimizer import Optimizer
@@ -112,6 +112,7 @@ def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
         (ModelSpec, "build", lambda _: model),
         (native, "replace_storage", lambda *_: None),
         (Runner, "to", lambda module, *_: module),
+        (transforms, "_rotation_by_flipping", _with_real_tensors(transforms._rotation_by_flipping)),
         # A mesh keeps its ranks in a tensor.
         (native, "init_device_mesh", _with_real_tensors(native.init_device_mesh)),
         (DeviceMesh, "__getitem__", _with_real_tensors(DeviceMesh.__getitem__)),

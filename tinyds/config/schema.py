@@ -220,7 +220,7 @@ class TrainingSettings(ScheduleSettings, OptimizerSettings, _LengthAndBatchSetti
     tf32: bool = True
     """Let a GPU round fp32 matrix products to TF32, which is several times as fast and keeps about three digits."""
     torch_compile: bool | Literal["auto"] = "auto"
-    """Compile the blocks and the loss. auto compiles on a GPU."""
+    """Compile the blocks, the norms around them and the loss. auto compiles on a GPU."""
     gradient_checkpointing: bool = False
     """Recompute each block's activations in the backward pass, to save memory."""
     fsdp_shard_size: Count | Literal["node"] | None = None

@@ -120,7 +120,11 @@ class ReplicatedEngine(_NativeEngine):
             return contextlib.nullcontext()
         fused_head = model.adapter.head if model.head else None  # the loss casts that one
         modules = [module for module in self._runner.modules() if module is not fused_head]
-        return weights_cast(modules, dtype)
+        # Embeddings in bf16 put the whole residual stream in it, as on the sharded engines. fp16's range is too narrow
+        # for that, and a CPU would add their gradients up in 16 bits.
+        return weights_cast(
+            modules, dtype, with_embeddings=dtype == torch.bfloat16 and self.world.device.type == "cuda"
+        )
 
     def close(self) -> None:
         self._settings_to_undo.close()
@@ -204,8 +208,8 @@ def _groups_of_blocks(model: ModelAdapter, parameters_per_group: float) -> Itera
 
 
 @contextlib.contextmanager
-def weights_cast(modules: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]:
-    """Put a cast copy in place of the weight of each linear layer, and of the experts, among `modules`.
+def weights_cast(modules: Iterable[nn.Module], dtype: torch.dtype, with_embeddings: bool) -> Iterator[None]:
+    """Put a cast copy in place of the weight of each linear layer, expert and perhaps embedding among `modules`.
 
     That casts them once a step, where autocast would do it in every forward pass. Each copy stays joined to its
     parameter in the graph, so gradients still add up there, in fp32.
@@ -214,7 +218,9 @@ def weights_cast(modules: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[N
         (module, name): parameter
         for module in modules
         for name, parameter in module.named_parameters(recurse=False)
-        if (type(module) in (nn.Linear, Conv1D) and name == "weight") or type(module).__name__.endswith("Experts")
+        if (type(module) in (nn.Linear, Conv1D) and name == "weight")
+        or type(module).__name__.endswith("Experts")
+        or (with_embeddings and isinstance(module, nn.Embedding))
     }
     copies = {weight: weight.to(dtype) for weight in dict.fromkeys(originals.values())}
     for copy in copies.values():

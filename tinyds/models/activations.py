@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tinyds.kernels.attention import Attention
 from tinyds.models.adapter import ModelAdapter, no_logits
-from tinyds.models.transforms import fuse_gelu
+from tinyds.models.transforms import fuse_gelu, norms_around_blocks
 
 _TOKENS = 8
 _SDPA = "scaled_dot_product_attention"
@@ -28,9 +28,14 @@ class BytesPerToken(NamedTuple):
     compiled: int
 
 
-def kept_on_a_gpu(model: ModelAdapter, under_autocast: bool, sparse_attention: bool) -> BytesPerToken | None:
+def kept_on_a_gpu(
+    model: ModelAdapter, precision: str, under_autocast: bool, sparse_attention: bool
+) -> BytesPerToken | None:
     """What a skeleton keeps, with fp32 weights under autocast or else with 16-bit ones. None if it needs values."""
     model.module.train().to("meta", torch.float32 if under_autocast else torch.bfloat16)
+    for module in model.module.modules():
+        if precision == "bf16" and isinstance(module, torch.nn.Embedding):  # as the engine casts them
+            module.bfloat16()
     fuse_gelu(model)
     attention = Attention(torch.device("meta"), "fp32", compiled=False, sparse=sparse_attention)
     try:
@@ -43,10 +48,12 @@ def kept_on_a_gpu(model: ModelAdapter, under_autocast: bool, sparse_attention: b
 
 
 def _kept_for(model: ModelAdapter, sequences: int, under_autocast: bool) -> tuple[int, int]:
-    """The bytes that a forward pass keeps when it is not compiled, and when its blocks are."""
+    """The bytes that a forward pass keeps when it is not compiled, and when its blocks and norms are."""
     step = _GpuStep(under_autocast)
-    hooks = [block.register_forward_pre_hook(step.enter_block) for block in model.blocks]
+    norms = norms_around_blocks(model)
+    hooks = [module.register_forward_pre_hook(step.enter_compiled) for module in (*model.blocks, *norms)]
     hooks += [block.register_forward_hook(step.leave_block) for block in model.blocks]
+    hooks += [norm.register_forward_hook(step.leave_compiled) for norm in norms]
     with step, torch.autograd.graph.saved_tensors_hooks(step.save, lambda nothing: nothing):
         model.run(torch.zeros(sequences, _TOKENS, dtype=torch.long, device="meta"))
     for hook in hooks:
@@ -64,21 +71,24 @@ class _GpuStep(TorchFunctionMode):
     def __init__(self, under_autocast: bool) -> None:
         super().__init__()
         self._under_autocast = under_autocast
-        self._is_in_a_block = False
+        self._is_in_compiled_code = False
         self.kept_uncompiled: list[Tensor] = []
         self.kept_compiled: list[Tensor] = []
 
     def save(self, tensor: Tensor) -> None:
         self.kept_uncompiled.append(tensor)
-        if not self._is_in_a_block:  # only blocks are compiled
+        if not self._is_in_compiled_code:
             self.kept_compiled.append(tensor)
 
-    def enter_block(self, block: Any, inputs: tuple[Any, ...]) -> None:
-        self._is_in_a_block = True
+    def enter_compiled(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        self._is_in_compiled_code = True
         self.kept_compiled += _tensors_in(inputs[:1])
 
+    def leave_compiled(self, *_: Any) -> None:
+        self._is_in_compiled_code = False
+
     def leave_block(self, *_: Any) -> None:
-        self._is_in_a_block = False
+        self.leave_compiled()
         self.kept_compiled.pop()  # the last product's output lives on only in the next block's input
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,7 +102,7 @@ class _GpuStep(TorchFunctionMode):
             result = torch.ops.aten._scaled_dot_product_flash_attention(*args[:3])[0]
         else:
             result = function(*args, **kwargs)
-        if self._is_in_a_block and name in _PRODUCTS:
+        if self._is_in_compiled_code and name in _PRODUCTS:
             self.kept_compiled += [*_tensors_in(args), result]
         return result
 

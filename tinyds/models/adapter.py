@@ -54,11 +54,13 @@ class ModelAdapter:
     def head(self) -> Any:
         return self.module.get_submodule(self.structure.head) if self.structure.head else None
 
+    def modules_outside_blocks(self) -> list[nn.Module]:
+        in_blocks = {module for block in self.blocks for module in block.modules()}
+        return [module for module in self.module.modules() if module not in in_blocks]
+
     def outside_blocks(self) -> list[nn.Parameter]:
         """The parameters that are held or used outside the blocks, even if a block has them too."""
-        in_blocks = {module for block in self.blocks for module in block.modules()}
-        modules = [module for module in self.module.modules() if module not in in_blocks]
-        held = [parameter for module in modules for parameter in module.parameters(recurse=False)]
+        held = [parameter for module in self.modules_outside_blocks() for parameter in module.parameters(recurse=False)]
         return list(dict.fromkeys([*held, *map(self.module.get_parameter, self.structure.read_outside)]))
 
     def run(self, inputs_BT: Tensor, positions_BT: Tensor | None = None) -> ForwardResult:

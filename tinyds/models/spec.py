@@ -1,11 +1,10 @@
 """Everything that is known about a model before it has weights, and the interface through which it is built."""
 
 import contextlib
-import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -71,6 +70,7 @@ class ModelSpec:
     traits: Traits
     fields_read: frozenset[str]  # those of the config that building or running the model looks at
     source_files: Mapping[str, bytes]
+    _activations: dict[tuple[str, bool], BytesPerToken | None] = field(default_factory=dict)  # slow to find
 
     @classmethod
     def of(cls, settings: ModelSettings, builder: Builder, vocabulary: int, seq_len: int) -> "ModelSpec":
@@ -111,14 +111,12 @@ class ModelSpec:
     def trained_roles(self) -> dict[str, str]:
         return {name: role for name, role in self.roles.items() if name not in self.frozen}
 
-    @functools.cached_property
-    def kept_under_autocast(self) -> BytesPerToken | None:
-        """The activations on a GPU with fp32 weights. A user's own code is not run on the meta device to find out."""
-        return kept_on_a_gpu(self.build(), True, self.traits.sparse_attention) if self.is_stock else None
-
-    @functools.cached_property
-    def kept_with_16_bit_weights(self) -> BytesPerToken | None:
-        return kept_on_a_gpu(self.build(), False, self.traits.sparse_attention) if self.is_stock else None
+    def kept_on_a_gpu(self, precision: str, under_autocast: bool) -> BytesPerToken | None:
+        """The activations in 16 bits. A user's own code is not run on the meta device to find out."""
+        case = precision, under_autocast
+        if self.is_stock and case not in self._activations:
+            self._activations[case] = kept_on_a_gpu(self.build(), *case, self.traits.sparse_attention)
+        return self._activations.get(case)
 
     def source_digests(self) -> dict[str, str]:
         return {name: hashlib.sha256(content).hexdigest() for name, content in self.source_files.items()}

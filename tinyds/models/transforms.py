@@ -5,8 +5,10 @@ Each replaces a module's `forward`, and not the module. That also keeps the engi
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,53 @@ def fuse_gelu(model: ModelAdapter) -> None:
 
 
 def compile_blocks(model: ModelAdapter) -> None:
-    wrap_blocks_in_training(model, lambda block, forward: torch.compile(forward, dynamic=False))
+    """Compile each block, and the norms around them, which would otherwise make several passes over memory each."""
+    wrap_blocks_in_training(model, _compiled)
+    for norm in norms_around_blocks(model):
+        compiled = torch.compile(functools.partial(_in_its_inputs_type, norm.forward), dynamic=False)
+        _wrap_in_training(norm, compiled)
+
+
+def norms_around_blocks(model: ModelAdapter) -> list[torch.nn.Module]:
+    """Those of a stock class. In a user's own, a module of such a name might do anything."""
+    modules = model.modules_outside_blocks() if model.is_stock else []
+    return [module for module in modules if type(module).__name__.endswith("Norm")]
+
+
+def _compiled(block: torch.nn.Module, forward: Forward) -> Forward:
+    compiled = torch.compile(forward, dynamic=False)
+    code = sys.modules.get(type(block).__module__)
+    rotate_half = _rotation_by_flipping(getattr(code, "rotate_half", None))
+    if rotate_half is None:
+        return compiled
+    return mock.patch.object(code, "rotate_half", rotate_half)(compiled)
+
+
+@functools.cache  # so that all the blocks get one function, and share one graph
+def _rotation_by_flipping(rotate_half: Forward | None) -> Forward | None:
+    """An equal of a model's `rotate_half` that the compiler fuses with its neighbours. None if it does something else.
+
+    RoPE swaps the halves of each head, by slicing and joining them. Inductor gives those and their gradients kernels
+    of their own, which cost 6% of a step. A flip only changes where each value is read from.
+    """
+    for sign in (1, -1):  # some architectures turn the other way
+        candidate = functools.partial(_flip_halves, sign)
+        example = torch.arange(1.0, 25).view(1, 1, 2, 12)
+        with contextlib.suppress(TypeError):  # there is none, or it takes more arguments
+            if torch.equal(rotate_half(example), candidate(example)):  # type: ignore[misc]
+                return candidate
+    return None
+
+
+def _flip_halves(sign: int, heads: torch.Tensor) -> torch.Tensor:
+    width = heads.size(-1)
+    signs = torch.where(torch.arange(width, device=heads.device) < width // 2, -sign, sign)
+    return heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2) * signs.to(heads.dtype)
+
+
+def _in_its_inputs_type(norm: Forward, hidden: torch.Tensor) -> torch.Tensor:
+    """Autocast would leave a norm's result in fp32."""
+    return norm(hidden).to(hidden.dtype)
 
 
 def recompute_blocks(model: ModelAdapter, attention: Attention) -> None:
@@ -45,7 +93,11 @@ def recompute_blocks(model: ModelAdapter, attention: Attention) -> None:
 def wrap_blocks_in_training(model: ModelAdapter, wrap: Callable[[torch.nn.Module, Forward], Forward]) -> None:
     """Wrap each block's `forward`. Evaluation has nothing to recompute, and is too short to repay compiling."""
     for block in dict.fromkeys(model.blocks):
-        block.forward = functools.partial(_choose, wrap(block, block.forward), block.forward)
+        _wrap_in_training(block, wrap(block, block.forward))
+
+
+def _wrap_in_training(module: torch.nn.Module, in_training: Forward) -> None:
+    module.forward = functools.partial(_choose, in_training, module.forward)
 
 
 def _choose(in_training: Forward, plain: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -82,11 +82,12 @@ class Workload:
         config, tokens = self.model.config, batch.tokens_on_a_rank(self.seq_len)
         layers = getattr(config, "num_hidden_layers", 1)
         kept = tokens * self._kept_bytes_per_token(layout, batch)
-        for_a_blocks_gradients = kept / layers  # about as much as it keeps
+        kept_by_a_block = kept / layers
+        for_a_blocks_gradients = kept_by_a_block / (2 if self.compiled else 1)  # fused kernels need fewer buffers
         if self.gradient_checkpointing:  # only each block's input is kept, and the block runs again
             residual_width = 4 if layout.has_fp32_weights else self.working_width
             kept = tokens * layers * config.hidden_size * residual_width
-            for_a_blocks_gradients *= 2
+            for_a_blocks_gradients += kept_by_a_block
         # The loss's buffers are gone before the first block's gradients appear.
         return kept + max(self._loss_bytes(tokens), for_a_blocks_gradients)
 
@@ -94,7 +95,7 @@ class Workload:
         config, model = self.model.config, self.model
         kept: float = self.working_width * model.traits.saved_values_per_token
         if self.on_gpu and self.precision != "fp32":
-            counted = model.kept_under_autocast if layout.has_fp32_weights else model.kept_with_16_bit_weights
+            counted = model.kept_on_a_gpu(self.precision, under_autocast=layout.has_fp32_weights)
             if counted:
                 kept = counted.compiled if self.compiled else counted.uncompiled
 

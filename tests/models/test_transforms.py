@@ -1,0 +1,32 @@
+"""What is done to a model for the compiler's sake leaves its results as they are."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tinyds.models import transforms
+from tinyds.models.skeleton import adapt_stock
+
+SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "flips"),
+    [("llama", True), ("nanochat", True), ("gpt_neox", True), ("cohere", False), ("gpt2", False), ("bloom", False)],
+)
+def test_compiled_blocks_give_the_stock_logits_and_gradients(kind, flips, monkeypatch):
+    """Cohere pairs neighbouring values, and GPT-NeoX rotates only a part of each head."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **SIZES, num_key_value_heads=2, initializer_range=0.5)
+    module, ids = AutoModelForCausalLM.from_config(config).eval(), torch.randint(50, (2, 9))
+
+    def results():
+        logits = module(ids, use_cache=False).logits
+        return logits, torch.autograd.grad(logits.square().mean(), list(module.parameters()))
+
+    expected = results()
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    transforms.compile_blocks(adapt_stock(module))
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(results(), expected)
+    assert any(event.name == "aten::flip" for event in profile.events()) == flips
