@@ -23,7 +23,7 @@ ANY_PRESETS = "*"  # in a trainer state's defaults, for a run that did not recor
 _UNWEIGHTED_MIXTURE = 0
 _OPTIMIZER_SETTINGS = "learning_rate weight_decay muon_momentum max_grad_norm adam_beta1 adam_beta2 adam_epsilon"
 # Later settings that decide what a run learns, with the values that describe a run from before them.
-LATER_SETTINGS = {"loss.type": "cross_entropy", "loss.z_loss": 0.0}
+LATER_SETTINGS = {"loss.type": "cross_entropy", "loss.z_loss": 0.0, "training.lr_multipliers": {}}
 _FIRST_TOKENIZER_KEYS = {
     *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),
     *("bos_token", "eos_token", "unk_token", "pad_token"),

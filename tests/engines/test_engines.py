@@ -157,6 +157,19 @@ def test_the_multipliers_and_muons_momentum_follow_a_plain_loop(engine, optim, f
         assert curve(run) != approx(plain_loop(stock_model, data, optim, **others)[0]["train/loss"], abs=1e-3), left_out
 
 
+@pytest.mark.parametrize(("engine", "optim"), [("single", "muon"), *slow(("z3", "adamw"), ("fsdp", "muon"))])
+def test_every_multiplier_that_matches_a_name_applies(engine, optim, from_stock, stock_model, data):
+    by_name = {"*_proj.weight": 0.25, "*embed_tokens*": 1.5, "model.embed*": 2}
+    run = from_stock(engine, optim=optim, matrix_lr_multiplier=2, lr_multipliers=json.dumps(by_name))
+    expected, _ = plain_loop(stock_model, data, optim, matrix_lr_multiplier=0.5, embedding_lr_multiplier=3)
+    assert curve(run) == approx(expected["train/loss"], abs=1e-4)
+
+
+def test_a_multiplier_that_matches_no_name_is_refused(data, tmp_path):
+    with pytest.raises(tinyds.UserError, match=r"q_proj in training.lr_multipliers matches no parameter"):
+        tinyds.train(settings(data, tmp_path, lr_multipliers={"q_proj": 2}))
+
+
 @pytest.mark.parametrize("engine", ["fsdp", "z2", *slow("single", "ddp", "z3")])
 def test_masked_documents_train_and_evaluate_as_if_each_were_run_alone(engine, from_stock, stock_model, data):
     run = from_stock(engine, gradient_checkpointing=engine == "fsdp", **{"data.mask_documents": True})

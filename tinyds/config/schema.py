@@ -191,6 +191,8 @@ class OptimizerSettings(_Section):
     """Multiplies the learning rate of the blocks' matrices."""
     embedding_lr_multiplier: Positive = 1.0
     """Multiplies the learning rate of the token and position embeddings, and so of a tied output head."""
+    lr_multipliers: dict[Name, Positive] = {}
+    """Further factors by parameter name, with shell patterns, such as {"*.bias": 2}. All that match apply."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 for no clipping."""
 

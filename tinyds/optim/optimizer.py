@@ -5,9 +5,11 @@ that file. In `OptimizerSettings` (config/schema.py), add its name to the choice
 """
 
 import importlib
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -54,7 +56,7 @@ class _Group(NamedTuple):
     weight_decay: float
 
 
-def _group_of(role: str, settings: ResolvedTraining) -> _Group:
+def _group_of(name: str, role: str, settings: ResolvedTraining) -> _Group:
     """A role is a block's matrix, an embedding, a vector, or other (the head)."""
     decay = settings.weight_decay
     embedding_decay = settings.embedding_weight_decay
@@ -66,13 +68,15 @@ def _group_of(role: str, settings: ResolvedTraining) -> _Group:
         "vector": (1.0, 0.0),
         "other": (1.0, embedding_decay),
     }
-    return _Group(algorithm_of(role, settings.optim), *rates_by_role[role])
+    multiplier, decay = rates_by_role[role]
+    multiplier *= math.prod(factor for pattern, factor in settings.lr_multipliers.items() if fnmatchcase(name, pattern))
+    return _Group(algorithm_of(role, settings.optim), multiplier, decay)
 
 
 class Optimizer:
     def __init__(self, sharding: Sharding, roles: Mapping[str, str], settings: ResolvedTraining) -> None:
         """`roles` has the parameters that are trained. The others get no state."""
-        self._groups = {name: _group_of(role, settings) for name, role in roles.items()}
+        self._groups = {name: _group_of(name, role, settings) for name, role in roles.items()}
         kinds = {group.algorithm for group in self._groups.values()}
         self._algorithms = {kind: kind(sharding, settings) for kind in kinds}
         self.updates = 0  # steps that were not skipped, which is what AdamW's bias correction counts

@@ -3,7 +3,8 @@
 import math
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
@@ -87,6 +88,14 @@ def check_data_settings(data: DataPlan, guard: Guard) -> None:
             guard.refuse("ignored-setting", problem, "Pack it with the documents apart, or turn that off")
         else:  # such as one book among the sources
             guard.warn(f"{problem}.")
+
+
+def check_lr_multipliers(patterns: Iterable[str], model: ModelSpec, guard: Guard) -> None:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in model.trained_roles):
+            problem = f"{pattern} in training.lr_multipliers matches no parameter that is trained"
+            example = next(iter(model.trained_roles))
+            guard.refuse("ignored-setting", problem, f"A pattern must match a whole name, such as {example}")
 
 
 def check_shard_size(shard_size: int, ranks: int) -> None:

@@ -58,6 +58,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     start = _start(None if has_own_state else branch_from, saved, data, guard)
     loss = build_loss(config.settings.loss, guard)
     checks.check_data_settings(data, guard)
+    if config.stated("training.lr_multipliers"):
+        checks.check_lr_multipliers(training.lr_multipliers, model, guard)
     if saved and start.is_new_branch:
         branch.check_repository(training, saved, guard)
 

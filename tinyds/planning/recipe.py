@@ -171,7 +171,11 @@ def _with_tuning_rates(config: Config, width: int) -> Config:
     training = config.settings.training
     if not config.settings.model.pretrained:
         return config
-    ruled = {"training.matrix_lr_multiplier": 1.0, "training.embedding_lr_multiplier": 1.0}
+    ruled: dict[str, Any] = {
+        "training.matrix_lr_multiplier": 1.0,
+        "training.embedding_lr_multiplier": 1.0,
+        "training.lr_multipliers": {},
+    }
     if config.origin(_LEARNING_RATE) != CHAT_ORIGIN:
         rate = min(training.learning_rate, _TUNING_RATE * min(1, _SMALL_WIDTH / width))
         ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
