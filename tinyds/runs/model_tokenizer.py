@@ -25,7 +25,9 @@ from tinyds.tokenization.tokenizer import (
 GENERATION_CONFIG = "generation_config.json"
 
 
-def files_for_run(data: PackedFolder, pretrained: str | None, checkpoint: Checkpoint | None) -> dict[str, bytes]:
+def files_for_run(
+    data: PackedFolder, pretrained: str | None, checkpoint: Checkpoint | None, has_cache: bool
+) -> dict[str, bytes]:
     """The tokenizer's files and the generation config, by name, for a run to save with its model.
 
     A resumed run takes a pretrained model's from its own checkpoint, since that model may have changed or gone.
@@ -41,6 +43,8 @@ def files_for_run(data: PackedFolder, pretrained: str | None, checkpoint: Checkp
         if not (data_knows_more or has_new_template) and _stands_in_for(original, folder):
             folder = original
     generation = _also_stopping_at(generation, *end_ids(manifest))
+    if not has_cache:  # or transformers would give the model only the last token
+        generation |= {"use_cache": False}
     return tokenizer_files(folder) | {GENERATION_CONFIG: json_bytes(generation)}
 
 

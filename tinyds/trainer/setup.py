@@ -143,8 +143,9 @@ def build_loop(
     batcher = Batcher(
         plan.batch.micro, data.seq_len, data.mask_after, world.device, data_rank, data_ranks, data.mask_before
     )
+    has_cache = plan.model.is_stock or getattr(plan.model.config, "use_cache", True)
     tokenizer_files = world.on_leader(
-        lambda: files_for_run(data.corpus.primary, plan.model.settings.pretrained, checkpoint)
+        lambda: files_for_run(data.corpus.primary, plan.model.settings.pretrained, checkpoint, has_cache)
     )
     files = metadata_files(plan.model, data.seq_len, tokenizer_files)
     untrained = {*plan.model.buffers, *plan.model.frozen}
