@@ -32,6 +32,7 @@ LENGTH_KEYS = (
     "training.num_train_epochs",
 )
 _DEPTH = "model.depth"
+_MODULE = "model.module"
 SCHEDULER = "training.lr_scheduler_type"
 _ENGINE = "training.engine"
 _OUTPUT_DIR = "training.output_dir"
@@ -284,6 +285,8 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
     if {"model.config", "model.pretrained"} <= given:
         raise UserError(f"{layer.origin} sets both model.config and model.pretrained. Keep one.")
 
+    has_a_presets_class = _MODULE in sources and not sources[_MODULE].stated
+
     displaced: set[str] = set()
     if given.intersection(LENGTH_KEYS):
         displaced.update(LENGTH_KEYS)
@@ -301,6 +304,8 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
         displaced.update(depth.SHAPE_KEYS)
     if given & {"model.config", "model.pretrained"} or "model.model_type" in changed:
         displaced.update(key for key in sources if key.startswith("model.") and key not in _CODE_KEYS)
+    if has_a_presets_class and given & {"model.model_type", "model.config", "model.pretrained"}:
+        displaced.update(key for key in sources if key.startswith("model.") and not sources[key].stated)
     return displaced & sources.keys()
 
 

@@ -229,6 +229,8 @@ def _settings_for(kind: Any, settings: ModelSettings, config: Config) -> ModelSe
     """
     is_stock_kind = kind is not None and kind.__module__.startswith("transformers.")
     fields = field_names(kind) - {"model_type"} if kind else set()
+    comes_with_the_preset = not config.stated("model.module") and settings.module
+    fields |= {"module", "depth"} if comes_with_the_preset else set()
     kept = {
         name: value
         for name, value in settings

@@ -1,8 +1,8 @@
-"""The rules that scale the `fast` and `chat` presets, and the rate for tuning, to a model's size and a run's tokens.
+"""The rules that scale the `fast`, `speedrun` and `chat` presets, and the rate for tuning, to a run's size.
 
-Those of `fast` run between two points. One is the preset itself, which was tuned on seconds of training at depth 2. The
-other is nanochat's published recipe for depth 12. Past that, they are nanochat's own rules. A value that the user
-states is left alone, and so is one that a run has begun with.
+Those of the first two run between two points. One is the preset itself, which was tuned on seconds of training at depth
+2. The other is nanochat's published recipe for depth 12. Past that, they are nanochat's own rules. A value that the
+user states is left alone, and so is one that a run has begun with.
 """
 
 import math
@@ -15,7 +15,8 @@ from tinyds.config.resolve import Config
 ORIGIN = "the fast recipe"
 CHAT_ORIGIN = "the chat recipe"
 TUNING_ORIGIN = "the rule for tuning"
-_PRESET = "preset fast"
+_SPEEDRUN = "preset speedrun"
+_PRESETS = ("preset fast", _SPEEDRUN)
 _CHAT_PRESET = "preset chat"
 _BATCH = "training.global_batch_size"
 _WARMUP = "training.warmup_steps"
@@ -69,25 +70,35 @@ _SCALES = (
 
 def with_context(config: Config) -> Config:
     """Set the context, the RoPE base and the heads for the depth."""
+    config = _with_speedruns_mlp(config)
     scale = _scale_of(config)
     if scale is None:
         return config
     model = config.settings.flat()
     positions = model["model.max_position_embeddings"]
-    if config.origin("model.max_position_embeddings") == _PRESET:
+    if not config.stated("model.max_position_embeddings"):
         positions = max(positions, scale.seq_len)
     ruled = {
         "model.max_position_embeddings": positions,
         "model.rope_theta": scale.rope_theta,
         "data.seq_len": min(scale.seq_len, positions) if isinstance(positions, int) else scale.seq_len,
     }
-    values = {key: value for key, value in ruled.items() if config.origin(key) == _PRESET}
+    values = {key: value for key, value in ruled.items() if config.origin(key) in _PRESETS}
 
     # Wide heads do not divide an odd depth's width, and may not suit a stated number of key heads.
     shape_is_the_depths = not any(map(config.stated, (_HEADS, "model.hidden_size", "model.num_key_value_heads")))
     if shape_is_the_depths and model["model.hidden_size"] % scale.head_width == 0:
         values[_HEADS] = model["model.hidden_size"] // scale.head_width
     return with_ruled_values(config, values, ORIGIN)
+
+
+def _with_speedruns_mlp(config: Config) -> Config:
+    """Narrow a shallow model's MLP. In the short runs that those are for, that saves time and costs no loss."""
+    depth, key = config.settings.model.depth, "model.intermediate_size"
+    if config.origin("model.module") != _SPEEDRUN or not depth or config.stated(key):
+        return config
+    expansion = min(4, 2 + depth // 4)
+    return with_ruled_values(config, {key: expansion * config.settings.flat()["model.hidden_size"]}, ORIGIN)
 
 
 def with_rates(config: Config, steps: int, batch_tokens: int, width: int) -> Config:
@@ -101,7 +112,7 @@ def with_rates(config: Config, steps: int, batch_tokens: int, width: int) -> Con
 def _with_warmup(config: Config, steps: int) -> Config:
     """Set the warm-up for the depth. It takes at most half of a short run."""
     scale = _scale_of(config)
-    if scale is None or config.origin(_WARMUP) != _PRESET:
+    if scale is None or config.origin(_WARMUP) not in _PRESETS:
         return config
     values = {_WARMUP: min(scale.warmup_steps, steps // 2)}
     return with_ruled_values(config, values, ORIGIN)
@@ -111,9 +122,9 @@ def _scale_of(config: Config) -> _Scale | None:
     """None for a shallow model, and for any but the preset's own architecture."""
     model = config.settings.model
     has_the_presets_model = any(
-        source.origin in (_PRESET, ORIGIN) for key, source in config.sources.items() if key.startswith("model.")
+        source.origin in (*_PRESETS, ORIGIN) for key, source in config.sources.items() if key.startswith("model.")
     )
-    if not has_the_presets_model or model.module or not model.depth:
+    if not has_the_presets_model or config.stated("model.module") or not model.depth:
         return None
     return next((scale for scale in reversed(_SCALES) if scale.depth <= model.depth), None)
 
@@ -123,7 +134,7 @@ def with_batch(config: Config, budget: float | None, width: int, seq_len: int, s
 
     A length in steps gives no budget. The batch is then that of a usual budget for the width, if the data can fill it.
     """
-    if config.origin(_BATCH) != _PRESET:
+    if config.origin(_BATCH) not in _PRESETS:
         return config
     if budget is None:
         usual_budget = _between(_SMALL_BUDGET, _LARGE_BUDGET, _progress(width, _SMALL_WIDTH, _LARGE_WIDTH))
@@ -137,7 +148,7 @@ def with_batch(config: Config, budget: float | None, width: int, seq_len: int, s
 
 def _with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) -> Config:
     """Set the learning rate, the momenta and the weight decay."""
-    left_to_the_preset = [name for name in _OPTIMIZER_KEYS if config.origin(f"training.{name}") == _PRESET]
+    left_to_the_preset = [name for name in _OPTIMIZER_KEYS if config.origin(f"training.{name}") in _PRESETS]
     if not left_to_the_preset:
         return config
     ruled = _optimizer_values(dict(config.settings.training), batch_tokens, budget, width)

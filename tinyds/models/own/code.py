@@ -32,6 +32,7 @@ _last_import = contextlib.ExitStack()  # undoes it
 
 
 _PACKAGE = Path(__file__).parents[2]
+_PRESETS = "tinyds/presets/"  # a model there is found wherever tinyds is installed, and is saved as a user's would be
 _imports_run: set[tuple[str, int]] = set()  # the file and the line of each import that a model has been seen to run
 
 
@@ -62,13 +63,17 @@ def source_files(first: Path, root: Path, only_loaded: bool = False) -> dict[str
     unread = [first, *(folder / "__init__.py" for folder in first.parents if root in folder.parents)]
     while unread:
         path = unread.pop()
-        if not path.is_file() or not path.is_relative_to(root) or path.is_relative_to(_PACKAGE):
+        if not path.is_file() or not path.is_relative_to(root) or _is_tinyds(path):
             continue
         name = path.relative_to(root).as_posix()
         if name not in files:
             files[name] = path.read_bytes()
             unread += _imported_files(files[name], path, root, only_loaded)
     return files
+
+
+def _is_tinyds(path: Path) -> bool:
+    return path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE.parent / _PRESETS)
 
 
 def _imported_files(source: bytes, path: Path, root: Path, only_loaded: bool) -> Iterator[Path]:
@@ -123,7 +128,7 @@ def load_code(reference: str, folder: Path | None = None) -> ModelCode:
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise UserError(f"model.module cannot be {reference}: write FILE.py:NAME, or package.module:NAME.")
-    base = (folder or Path()).absolute()
+    base = _PACKAGE.parent if location.startswith(_PRESETS) else (folder or Path()).absolute()
     is_file = location.endswith(".py")
     path: Path | None
     if is_file:
