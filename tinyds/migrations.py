@@ -21,6 +21,7 @@ Fields = dict[str, Any]
 ANY_PRESETS = "*"  # in a trainer state's defaults, for a run that did not record which presets it had
 # A count of validation tokens that no later evaluation has, so that the two are never ranked together.
 _UNWEIGHTED_MIXTURE = 0
+_EARLY_FAST_DECAY = 0.3  # of the run
 _OPTIMIZER_SETTINGS = "learning_rate weight_decay muon_momentum max_grad_norm adam_beta1 adam_beta2 adam_epsilon"
 # Later settings that decide what a run learns, with the values that describe a run from before them.
 LATER_SETTINGS = {"loss.type": "cross_entropy", "loss.z_loss": 0.0, "training.lr_multipliers": {}}
@@ -60,7 +61,13 @@ def _values_to_keep(state: Fields) -> Fields:
     values = {key: settings[key] for key in sorted(keys) if key in settings}
     if cap := state["model"].get("final_logit_softcapping"):  # `fast` left that to the architecture
         values["model.final_logit_softcapping"] = cap
+    if settings["training.decay_steps"] == _whole_steps(_EARLY_FAST_DECAY, settings):
+        values["training.decay_steps"] = _EARLY_FAST_DECAY
     return values
+
+
+def _whole_steps(fraction: float, settings: Fields) -> int:
+    return math.ceil(Fraction(str(fraction)) * settings["training.max_steps"])
 
 
 def _upgrade_first_trainer_state(state: Fields) -> Fields:
@@ -69,7 +76,7 @@ def _upgrade_first_trainer_state(state: Fields) -> Fields:
     # These were recorded as they were given, which may be as a fraction of the run.
     for key in ("training.warmup_steps", "training.decay_steps"):
         if settings[key] < 1:
-            settings[key] = math.ceil(Fraction(str(settings[key])) * settings["training.max_steps"])
+            settings[key] = _whole_steps(settings[key], settings)
 
     # Divergences were not recorded.
     progress["loss_watch"] = {"is_in_the_log": True}

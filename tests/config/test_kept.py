@@ -30,7 +30,7 @@ def change_everything(presets, monkeypatch):
         "rope_theta: 1000": "rope_theta: 77",
         "global_batch_size: 4": "global_batch_size: 8",
         "learning_rate: 0.01": "learning_rate: 0.1",
-        "decay_steps: 0.3": "decay_steps: 0.9",
+        "decay_steps: 0.5": "decay_steps: 0.9",
         "  min_lr_ratio: 0.05": "  warmup_type: log\n  seed: 1",
         "max_steps: 6": "max_tokens: 100",
     }.items():
@@ -63,7 +63,7 @@ def test_what_the_command_states_wins_and_another_model_is_still_refused(presets
     stated = {"training.learning_rate": 0.003, "training.max_tokens": 10 * 64, "training.stop_at_step": 2}
     tinyds.train(command(data, run, **stated), config="fast")
     recorded = json.loads((checkpoint(run, 2) / "trainer_state.json").read_text())["settings"]
-    assert [recorded[f"training.{name}"] for name in ("learning_rate", "max_steps", "decay_steps")] == [0.003, 10, 3]
+    assert [recorded[f"training.{name}"] for name in ("learning_rate", "max_steps", "decay_steps")] == [0.003, 10, 5]
 
 
 def planned(cli, *arguments):

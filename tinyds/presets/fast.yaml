@@ -1,4 +1,4 @@
-# The quickest way to a given loss, tuned at depth 2 on short runs.
+# The quickest way to a given loss on a stock class, which converts to GGUF. Tuned at depth 2 on short runs.
 # model.depth sets the size. planning/recipe.py scales the context, the batch and the optimizer to that, and
 # to the run's length.
 preset: fast  # in a copy of this file, the values that you leave alone still count as the preset's
@@ -26,5 +26,5 @@ training:
   max_grad_norm: 0.2
   lr_scheduler_type: warmup_stable_decay
   warmup_steps: 0
-  decay_steps: 0.3
+  decay_steps: 0.5
   min_lr_ratio: 0.05
