@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from support.jobs import Job
 from support.runs import curve, words
 
 import tinyds
+from tinyds.presets import modeling_speedrun
 from tinyds.presets.modeling_speedrun import Speedrun, SpeedrunConfig
 
 TINY = {"model.depth": 1, "model.num_hidden_layers": 2, "model.num_bigrams": 97, "data.seq_len": 32}
@@ -95,6 +97,9 @@ def test_it_scales_with_the_depth_and_gives_way_to_a_stated_architecture(data, t
     assert [planned()[key] for key in keys] == [128, 256, 1_000, 256]
     deep = planned("model.depth=8", "model.num_hidden_layers=1")
     assert [deep[key] for key in keys] == [512, 2048, 20_000, 1024]
+    copy = shutil.copy(modeling_speedrun.__file__, tmp_path / "mine.py")
+    of_a_copy = planned("model.depth=4", f"model.module={copy}:Speedrun")
+    assert [of_a_copy[key] for key in keys] == [256, 768, 5_000, 512]
     assert planned("--config=fast")["model.module"] is None
 
 

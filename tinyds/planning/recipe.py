@@ -15,8 +15,8 @@ from tinyds.config.resolve import Config
 ORIGIN = "the fast recipe"
 CHAT_ORIGIN = "the chat recipe"
 TUNING_ORIGIN = "the rule for tuning"
-_SPEEDRUN = "preset speedrun"
-_PRESETS = ("preset fast", _SPEEDRUN)
+_FAST = "preset fast"
+_PRESETS = (_FAST, "preset speedrun")
 _CHAT_PRESET = "preset chat"
 _BATCH = "training.global_batch_size"
 _WARMUP = "training.warmup_steps"
@@ -92,10 +92,15 @@ def with_context(config: Config) -> Config:
     return with_ruled_values(config, values, ORIGIN)
 
 
+def _is_speedrun(config: Config) -> bool:
+    """Whether the model is that preset's, or one given in its place. An edited copy is scaled as the original is."""
+    return "speedrun" in config.presets and config.settings.model.module is not None
+
+
 def _with_speedruns_mlp(config: Config) -> Config:
     """Narrow a shallow model's MLP. In the short runs that those are for, that saves time and costs no loss."""
     depth, key = config.settings.model.depth, "model.intermediate_size"
-    if config.origin("model.module") != _SPEEDRUN or not depth or config.stated(key):
+    if not _is_speedrun(config) or not depth or config.stated(key):
         return config
     expansion = min(4, 2 + depth // 4)
     return with_ruled_values(config, {key: expansion * config.settings.flat()["model.hidden_size"]}, ORIGIN)
@@ -121,10 +126,10 @@ def _with_warmup(config: Config, steps: int) -> Config:
 def _scale_of(config: Config) -> _Scale | None:
     """None for a shallow model, and for any but the preset's own architecture."""
     model = config.settings.model
-    has_the_presets_model = any(
-        source.origin in (*_PRESETS, ORIGIN) for key, source in config.sources.items() if key.startswith("model.")
+    has_fasts_model = not model.module and any(
+        source.origin in (_FAST, ORIGIN) for key, source in config.sources.items() if key.startswith("model.")
     )
-    if not has_the_presets_model or config.stated("model.module") or not model.depth:
+    if not (has_fasts_model or _is_speedrun(config)) or not model.depth:
         return None
     return next((scale for scale in reversed(_SCALES) if scale.depth <= model.depth), None)
 
