@@ -2,7 +2,8 @@
 
 stored/a46079c was written by that commit. Its expected.json has each example's command, and the losses of the same run
 when that release finished it. `muon` was paused on two ranks, and `tracked` has lost the checkpoint of its step 5.
-stored/trainer-state-2 is a paused run in that format, on the same text.
+stored/trainer-state-2 is a paused run in that format, on the same text. stored/speedrun is another, whose class comes
+with tinyds. If that class is to compute something else, it needs a new name.
 """
 
 import json
@@ -44,10 +45,11 @@ def test_a_paused_run_opens_and_resumes(name, examples):
     assert "resuming" in resume(name).output
 
 
-def test_a_run_in_trainer_state_2_opens_and_resumes_with_the_defaults_that_it_recorded(examples):
-    shutil.copytree(STORED.parent / "trainer-state-2", "later")
+@pytest.mark.parametrize(("name", "preset"), [("trainer-state-2", "fast"), ("speedrun", "speedrun")])
+def test_a_run_in_trainer_state_2_opens_and_resumes_with_the_defaults_that_it_recorded(name, preset, examples):
+    shutil.copytree(STORED.parent / name, "later")
     expected = json.loads(Path("later/expected.json").read_text())
-    assert tinyds.train(expected["settings"], config="fast").steps_trained == 3
+    assert tinyds.train(expected["settings"], config=preset).steps_trained == 3
     assert curve(Path("later/run")) == approx(expected["losses"], abs=1e-4)
 
 
