@@ -98,3 +98,18 @@ def test_a_released_fast_run_keeps_its_values_whatever_else_its_command_has(more
     as_the_first_release_saved(checkpoint(tmp_path, 1))
     values = planned(cli, *typed)
     assert (values["final_logit_softcapping"], values["rope_theta"], values["adam_epsilon"]) == (15, 1000, 1e-8)
+
+
+def test_a_sweep_goes_on_with_the_decay_that_its_preset_had(presets, data, tmp_path, cli):
+    shared = {key: value for key, value in command(str(data), "").items() if key != "training.output_dir"}
+    sweep = ["sweep", "--config=fast", "--jobs=1", f"--out={tmp_path}/sweep", *words(shared), "--grid"]
+    assert cli(*sweep, "training.max_steps=4,10")[0] == 0
+    longer = tmp_path / "sweep/max_steps=10"
+    rates = curve(longer, "train/learning_rate")
+    shutil.rmtree(longer)
+    (presets / "fast.yaml").write_text((presets / "fast.yaml").read_text().replace("steps: 0.5", "steps: 0.9"))
+    assert cli(*sweep, "training.max_steps=4,10")[0] == 0
+    assert curve(longer, "train/learning_rate") == rates
+    assert "Nothing to train" in cli(*sweep, "training.max_steps=4,10")[1]
+    status, _, errors = cli(*sweep, "training.max_steps=4,10,12")
+    assert status == 2 and "decay_steps" in errors and "incomparable-trials" in errors

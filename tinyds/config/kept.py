@@ -33,19 +33,28 @@ def defaults_to_keep(config: Config, earlier: KeptDefaults, not_from: Collection
 
 def with_kept_defaults(config: Config, record: KeptDefaults, saved_settings: Mapping[str, Any]) -> Config:
     """Put a run's own defaults in the place of today's."""
-    kept = record.get(ANY_PRESETS, {}) | record.get(" ".join(config.presets), {})
-    settings, open_keys = config.settings.flat(), _open_keys(config)
-    changed = {key: value for key, value in kept.items() if key in open_keys and value != settings[key]}
+    settings = config.settings.flat()
+    changed = {key: value for key, value in left_to_defaults(config, record).items() if value != settings[key]}
     if changed.get(_DEPTH, settings[_DEPTH]) != saved_settings.get(_DEPTH):
         return config  # the kept shape would hide that the command asks for another model
     if _is_implied_by_the_ds_config(config, SCHEDULER):  # a file with no scheduler does not flatten a run's curve
         changed[SCHEDULER] = saved_settings[SCHEDULER]
-    return dataclasses.replace(with_values(config, changed, ORIGIN), kept=kept)
+    return dataclasses.replace(with_values(config, changed, ORIGIN), kept=_kept_for(config, record))
+
+
+def left_to_defaults(config: Config, record: KeptDefaults) -> dict[str, Any]:
+    """A run's values of the settings that both it and this command leave to the defaults."""
+    open_keys = _open_keys(config)
+    return {key: value for key, value in _kept_for(config, record).items() if key in open_keys}
 
 
 def with_ruled_values(config: Config, values: dict[str, Any], origin: str) -> Config:
     """Apply the values that a preset's rule has chosen, but for any that the run has kept."""
     return with_values(config, {key: config.kept.get(key, value) for key, value in values.items()}, origin)
+
+
+def _kept_for(config: Config, record: KeptDefaults) -> dict[str, Any]:
+    return record.get(ANY_PRESETS, {}) | record.get(" ".join(config.presets), {})
 
 
 def _open_keys(config: Config) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tinyds.config.kept import left_to_defaults
 from tinyds.config.layer import KEYS, layer_of
 from tinyds.config.resolve import LENGTH_KEYS, Config, load_config
 from tinyds.config.schema import LEARNING_KEYS
@@ -107,6 +108,7 @@ class ChangedDefault(NamedTuple):
     key: str
     before: Any
     now: Any
+    is_constant: bool  # so that it holds for every trial, where a learning rate may follow the size that is swept
 
 
 def shared_arguments(
@@ -191,8 +193,12 @@ def _entered(record: SweepRecord, point: Point, settings: dict[str, Any]) -> Tri
 
 def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepRecord, folder: SweepFolder) -> None:
     """Refuse to put a trial that was trained with other settings in one table with this command's."""
-    now = _settings_at(shared, _whole_point(trial, record))
-    keys = [key for key in trial.settings | now if key not in INCIDENTAL_KEYS]
+    point = _whole_point(trial, record)
+    now = _settings_at(shared, point)
+    # A default that has changed is no change of the command's, and the trial keeps its own.
+    saved = RunFolder(folder.path / trial.name).checkpoints.newest_state()
+    defaults = left_to_defaults(shared.at(point).loaded(), saved.defaults) if saved else {}
+    keys = [key for key in trial.settings | now if key not in INCIDENTAL_KEYS and key not in defaults]
     keys = [key for key in keys if key in trial.settings or key.startswith("model.")]  # or it is a later release's
     if differences := changes({key: trial.settings.get(key) for key in keys}, dict.fromkeys(keys) | now):
         raise UserError(
@@ -228,25 +234,31 @@ def _check_resolved_alike(
         differences.append("the data has other content")
     if saved and resume.computes_something_else(plan.model, saved):
         differences.append(f"the code of {plan.model.name} has changed")
-    learnt_with = _learning_values(before, saved.model if saved else {})
-    today = _learning_values(plan.as_settings(), plan.model.identity())
+    fractions = _fractions_in(trial.settings | trial.earlier_defaults)
+    learnt_with = _learning_values(before, saved.model if saved else {}) | fractions
+    today = _learning_values(plan.as_settings(), plan.model.identity()) | _fractions_in(afresh.settings.flat())
     if not is_resumed:
         differences += changes(learnt_with, today)
     if differences:
         _refuse_to_rank(f"{run} cannot be ranked with this command's trials: {'; '.join(differences)}", plan)
         return []
     return [
-        ChangedDefault(key, value, today[key]) for key, value in learnt_with.items() if today.get(key, value) != value
+        ChangedDefault(key, value, today[key], key in fractions or key.startswith("model."))
+        for key, value in learnt_with.items()
+        if today.get(key, value) != value
     ]
+
+
+def _fractions_in(given: Mapping[str, Any]) -> dict[str, float]:
+    """The schedule's lengths that are given as fractions of the run, and so mean the same at any length."""
+    return {key: given[key] for key in ("training.warmup_steps", "training.decay_steps") if 0 < given[key] < 1}
 
 
 def _earlier_defaults(changed: list[ChangedDefault], arguments: TrainArguments, machine: Machine) -> dict[str, Any]:
     """The values with which a trial that starts now matches those that an earlier release began."""
     plan = make_plan(arguments.loaded(), machine)
     today = _learning_values(plan.as_settings(), plan.model.identity())
-    # A model's defaults were constants, while a learning rate may have followed the size that is swept.
-    values = {each.key: each.before for each in changed if each.key.startswith("model.")}
-    values |= {each.key: each.before for each in changed if today.get(each.key) == each.now}
+    values = {each.key: each.before for each in changed if each.is_constant or today.get(each.key) == each.now}
     if unknown := sorted({each.key for each in changed} - values.keys()):
         _refuse_to_rank(f"the default of {unknown[0]} has changed since the sweep's other trials began", plan)
     return values
