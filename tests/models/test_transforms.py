@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tinyds.models import transforms
 from tinyds.models.skeleton import adapt_stock
+from tinyds.presets import modeling_speedrun
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -30,3 +31,10 @@ def test_compiled_blocks_give_the_stock_logits_and_gradients(kind, flips, monkey
     with torch.profiler.profile() as profile:
         torch.testing.assert_close(results(), expected)
     assert any(event.name == "aten::flip" for event in profile.events()) == flips
+
+
+def test_a_users_own_rotate_half_is_not_called_to_see_what_it_does(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(modeling_speedrun, "rotate_half", lambda heads: 1 / 0, raising=False)
+    block = modeling_speedrun.Block(modeling_speedrun.SpeedrunConfig())
+    assert transforms._compiled(block, block.forward) == block.forward

@@ -44,7 +44,8 @@ def norms_around_blocks(model: ModelAdapter) -> list[torch.nn.Module]:
 
 def _compiled(block: torch.nn.Module, forward: Forward) -> Forward:
     compiled = torch.compile(forward, dynamic=False)
-    code = sys.modules.get(type(block).__module__)
+    home = type(block).__module__
+    code = sys.modules[home] if home.startswith("transformers.") else None  # a user's function might do anything
     rotate_half = _rotation_by_flipping(getattr(code, "rotate_half", None))
     if rotate_half is None:
         return compiled
