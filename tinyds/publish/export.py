@@ -122,7 +122,8 @@ def _write_own(source: str, dtype: str, folder: Path) -> dict[str, torch.Tensor]
             raise _too_large(name, dtype)
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
     fields = config_file_of(source) | {"dtype": dtype}
-    card = model_card(", ".join(map(str, fields.get("architectures") or ["A model"])), source, record_in(source))
+    title = ", ".join(map(str, fields.get("architectures") or ["A model"]))
+    card = model_card(title, source, record_in(source), brings_its_class=own_class_of(source) is not None)
     config = own_config_files(fields)
     if opens_as_stock(fields):  # which the user has allowed
         config = {"config.json": json.dumps(fields, indent=2, sort_keys=True).encode()}

@@ -30,15 +30,19 @@ _SPLITS = {"train": "training", "eval": "validation", "test": "test"}
 _FIGURES = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f", "tokens": ",.0f"}
 
 
-def model_card(title: str, source: str, module: ModuleRecord | None = None) -> str:
-    """`module` is the record of a model whose code is the user's own."""
+def model_card(title: str, source: str, module: ModuleRecord | None = None, brings_its_class: bool = False) -> str:
+    """`module` is the record of a user's own code. transformers opens that only if the folder `brings_its_class`."""
+    module = None if brings_its_class else module
     heading = re.sub(r"[^\w ,]", "", title)  # a config.json can name its class anything
     front_matter = _FRONT_MATTER.replace("transformers", "pytorch") if module else _FRONT_MATTER
     parts = [front_matter, f"# {heading}", "A causal language model, exported by tinyds."]
     if divergence := divergence_behind(source):
         parts.append(f"**Its training diverged at step {divergence.step:,}, and this model is from after that.**")
     chats = "chat_template" in tokenizer_config(tokenizer_folder(source))
-    parts += _own_usage(module) if module else [_CHAT_USAGE if chats else _USAGE]
+    usage = _CHAT_USAGE if chats else _USAGE
+    if brings_its_class:
+        usage = usage.replace('REPOSITORY"', 'REPOSITORY", trust_remote_code=True')
+    parts += _own_usage(module) if module else [usage]
     if (Path(source) / STATE).is_file():
         state = Checkpoint(Path(source)).state()
         step = state.progress.step
