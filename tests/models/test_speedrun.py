@@ -12,7 +12,7 @@ from pytest import approx
 from support import reference
 from support.cases import slow
 from support.jobs import Job
-from support.runs import curve, words
+from support.runs import checkpoint, curve, words
 
 import tinyds
 from tinyds.presets import modeling_speedrun
@@ -56,6 +56,29 @@ def test_attention_knows_only_the_distance_between_tokens(model):
     torch.testing.assert_close(moved, model(ids).logits, atol=1e-4, rtol=1e-4)
 
 
+def test_trainer_can_accumulate_its_loss_and_add_tokens(model):
+    ids = torch.randint(50, (4, 9))
+    halves = [model(half, labels=half, num_items_in_batch=32).loss.item() for half in ids.split(2)]
+    assert sum(halves) == approx(model(ids, labels=ids).loss.item())
+    before = model(ids).logits
+    model.resize_token_embeddings(60)
+    assert model(torch.tensor([[59]])).logits.shape == (1, 1, 60)
+    torch.testing.assert_close(model(ids).logits[..., :50], before)
+
+
+@pytest.mark.parametrize("field", [{"num_attention_heads": 3}, {"hidden_size": 66}, {"num_bigrams": 0}])
+def test_an_impossible_shape_is_named(field):
+    with pytest.raises(ValueError, match=r"hidden_size|num_bigrams"):
+        Speedrun(SpeedrunConfig(**field))
+
+
+def test_its_context_is_its_sequences_and_a_branch_lengthens_it(run, data, tmp_path):
+    longer = chosen(data, tmp_path, resume_from_checkpoint=str(checkpoint(run, 8)), max_steps=9) | {"data.seq_len": 48}
+    branch = tinyds.train(longer, config="speedrun").run
+    configs = [json.loads((each / "final/config.json").read_text()) for each in (run, branch)]
+    assert [config["max_position_embeddings"] for config in configs] == [32, 48]
+
+
 @pytest.mark.parametrize("engine", ["z3", *slow("z2")])
 def test_it_keeps_its_curve_across_engines(engine, run, data, tmp_path):
     for launch, stop in ((["training.engine=fsdp"], 4), (["--ds_config", engine], None)):
@@ -66,6 +89,7 @@ def test_it_keeps_its_curve_across_engines(engine, run, data, tmp_path):
 
 def test_its_export_scores_and_generates_in_transformers_alone(run, data, tmp_path):
     tinyds.export(run, tmp_path / "out")
+    assert "trust_remote_code=True" in (tmp_path / "out/README.md").read_text()
     tokens = reference.tokens_of(data, "validation")
     torch.save([tokens[None, start : start + 33] for start in range(0, len(tokens) - 1, 32)], tmp_path / "windows.pt")
     script = """if True:
@@ -100,7 +124,8 @@ def test_it_scales_with_the_depth_and_gives_way_to_a_stated_architecture(data, t
     copy = shutil.copy(modeling_speedrun.__file__, tmp_path / "mine.py")
     of_a_copy = planned("model.depth=4", f"model.module={copy}:Speedrun")
     assert [of_a_copy[key] for key in keys] == [256, 768, 5_000, 512]
-    assert planned("--config=fast")["model.module"] is None
+    stock = planned("--config=fast")
+    assert (stock["model.module"], stock["training.lr_multipliers"]) == (None, {})
 
 
 def test_its_record_repeats_it_and_its_weights_can_be_tuned(run, data, tmp_path):

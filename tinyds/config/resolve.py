@@ -305,7 +305,8 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
     if given & {"model.config", "model.pretrained"} or "model.model_type" in changed:
         displaced.update(key for key in sources if key.startswith("model.") and key not in _CODE_KEYS)
     if has_a_presets_class and given & {"model.model_type", "model.config", "model.pretrained"}:
-        displaced.update(key for key in sources if key.startswith("model.") and not sources[key].stated)
+        of_the_class = (key for key in sources if key.startswith(("model.", "training.lr_multipliers")))
+        displaced.update(key for key in of_the_class if not sources[key].stated)
     return displaced & sources.keys()
 
 

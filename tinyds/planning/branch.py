@@ -54,8 +54,9 @@ def schedule_of(saved: TrainerState) -> Schedule:
 def model_changes(saved: TrainerState, model: ModelSpec, start: Start) -> list[str]:
     """How the model differs from the saved one. A new branch may change its context. Learnt positions can only grow."""
     identity = model.identity()
-    has_learnt_positions = list(model.roles.values()).count("embedding") > 1
-    if start.is_new_branch and has_learnt_positions and model.is_stock:
+    # A user's class may have other tables. If one of them follows the context, its changed shape is refused.
+    has_learnt_positions = model.is_stock and list(model.roles.values()).count("embedding") > 1
+    if start.is_new_branch and has_learnt_positions:
         name = model.config.attribute_map.get(CONTEXT_FIELDS[0], CONTEXT_FIELDS[0])
         if identity.get(name, 0) > saved.model.get(name, math.inf):
             del identity[name]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tinyds.config.kept import with_ruled_values
-from tinyds.config.resolve import Config
+from tinyds.config.resolve import Config, with_values
 
 ORIGIN = "the fast recipe"
 CHAT_ORIGIN = "the chat recipe"
@@ -70,7 +70,11 @@ _SCALES = (
 
 def with_context(config: Config) -> Config:
     """Set the context, the RoPE base and the heads for the depth."""
-    config = _with_speedruns_mlp(config)
+    config = _with_depths_scale(config)
+    return _with_speedruns_context(_with_speedruns_mlp(config)) if _is_speedrun(config) else config
+
+
+def _with_depths_scale(config: Config) -> Config:
     scale = _scale_of(config)
     if scale is None:
         return config
@@ -100,10 +104,18 @@ def _is_speedrun(config: Config) -> bool:
 def _with_speedruns_mlp(config: Config) -> Config:
     """Narrow a shallow model's MLP. In the short runs that those are for, that saves time and costs no loss."""
     depth, key = config.settings.model.depth, "model.intermediate_size"
-    if not _is_speedrun(config) or not depth or config.stated(key):
+    if not depth or config.stated(key):
         return config
     expansion = min(4, 2 + depth // 4)
     return with_ruled_values(config, {key: expansion * config.settings.flat()["model.hidden_size"]}, ORIGIN)
+
+
+def _with_speedruns_context(config: Config) -> Config:
+    """Make the context the longest sequence that the model has trained on, as a stock model's is."""
+    key = "model.max_position_embeddings"
+    if config.stated(key):
+        return config
+    return with_values(config, {key: max(config.settings.data.seq_len or 0, config.kept.get(key) or 0)}, ORIGIN)
 
 
 def with_rates(config: Config, steps: int, batch_tokens: int, width: int) -> Config:

@@ -33,6 +33,7 @@ class SpeedrunConfig(PreTrainedConfig):
     intermediate_size: int = 256
     num_hidden_layers: int = 2
     num_attention_heads: int = 2
+    max_position_embeddings: int = 256
     rope_theta: float = 1000.0
     num_bigrams: int = 8192  # the rows of their table
     use_cache: bool = False
@@ -134,6 +135,10 @@ class Speedrun(PreTrainedModel, GenerationMixin):
     def __init__(self, config: SpeedrunConfig) -> None:
         super().__init__(config)
         width = config.hidden_size
+        if width % (2 * config.num_attention_heads):
+            raise ValueError(f"a hidden_size of {width} does not give {config.num_attention_heads} heads an even width")
+        if config.num_bigrams < 1:
+            raise ValueError("num_bigrams must be at least 1")
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.embed_bigrams = nn.Embedding(config.num_bigrams, width)
         self.embed_values = nn.Embedding(config.vocab_size, width)
@@ -168,7 +173,7 @@ class Speedrun(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
-        **_: Any,
+        **loss_options: Any,
     ) -> CausalLMOutput:
         """A position of 0 starts a document, which sees nothing of the one before it."""
         if position_ids is None and attention_mask is not None:
@@ -192,7 +197,7 @@ class Speedrun(PreTrainedModel, GenerationMixin):
             hidden_BTD = block(hidden_BTD, values_BTD, turns, mask, follows_BT1)
 
         logits = self.lm_head(self.norm(hidden_BTD))
-        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **loss_options)
         return CausalLMOutput(loss=loss, logits=logits)
 
     def prepare_inputs_for_generation(
@@ -200,6 +205,10 @@ class Speedrun(PreTrainedModel, GenerationMixin):
     ) -> dict[str, Any]:
         """There is no cache, even if one is asked for, so each new token runs the whole text again."""
         return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+    def _resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        self.embed_values = self._get_resized_embeddings(self.embed_values, *args, **kwargs)
+        return super()._resize_token_embeddings(*args, **kwargs)
 
     def _turns(self, positions_BT: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """RoPE's cosines, and its sines with the sign that each half of a head takes."""

@@ -1,4 +1,4 @@
-# Written by tinyds. Checksums: fe08cf35c91a e3b0c44298fc
+# Written by tinyds. Checksums: 5c6eea4a2c77 e3b0c44298fc
 model:
   model_type: null
   config: null
@@ -14,6 +14,7 @@ model:
   init_overrides: {}
   attn_implementation: null
   tokenizer_name: null
+  max_position_embeddings: 16
   rope_theta: 1000
   hidden_size: 8
   intermediate_size: 8
