@@ -138,7 +138,7 @@ def plan_trials(
     entries: dict[str, TrialRecord] = {}
     for point in points:
         with _naming(point):
-            entry = _entered(record, point, _settings_at(shared, point))
+            entry = _entered(record, point, _settings_at(point, shared.at(point).loaded()))
             if entry.name in entries:
                 raise UserError(f"{option('grid')} has it twice. Give each value once.")
             entries[entry.name] = entry
@@ -173,9 +173,9 @@ def _has_trained(run: Path) -> bool:
     return has_result(run) or bool(RunFolder(run).checkpoints.steps())
 
 
-def _settings_at(shared: TrainArguments, point: Point) -> dict[str, Any]:
+def _settings_at(point: Point, config: Config) -> dict[str, Any]:
     """All the settings at a point, as JSON values. The schema's reading comes first, so that 1e3 and 1000 are alike."""
-    settings = point | shared.at(point).loaded().settings.flat()
+    settings = point | config.settings.flat()
     return json.loads(json.dumps(settings, default=str))
 
 
@@ -194,10 +194,11 @@ def _entered(record: SweepRecord, point: Point, settings: dict[str, Any]) -> Tri
 def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepRecord, folder: SweepFolder) -> None:
     """Refuse to put a trial that was trained with other settings in one table with this command's."""
     point = _whole_point(trial, record)
-    now = _settings_at(shared, point)
+    config = shared.at(point).loaded()
+    now = _settings_at(point, config)
     # A default that has changed is no change of the command's, and the trial keeps its own.
     saved = RunFolder(folder.path / trial.name).checkpoints.newest_state()
-    defaults = left_to_defaults(shared.at(point).loaded(), saved.defaults) if saved else {}
+    defaults = left_to_defaults(config, saved.defaults) if saved else {}
     keys = [key for key in trial.settings | now if key not in INCIDENTAL_KEYS and key not in defaults]
     keys = [key for key in keys if key in trial.settings or key.startswith("model.")]  # or it is a later release's
     if differences := changes({key: trial.settings.get(key) for key in keys}, dict.fromkeys(keys) | now):
