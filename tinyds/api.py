@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+from tinyds.config.layer import flattened
 from tinyds.config.resolve import load_config
+from tinyds.config.schema import CODE_KEYS
+from tinyds.core import user_code
 from tinyds.core.allow import Guard
 from tinyds.core.console import console, say, warn
 from tinyds.core.errors import UserError
 from tinyds.core.libraries import quiet_libraries
 from tinyds.core.options import ALLOW, Flag, names_its_arguments, option
 from tinyds.core.unblocked import unblocked_output
-from tinyds.models.own import code
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings, resolve_settings
 from tinyds.runtime.launcher import Launch, adopt_other_launchers_ranks
 from tinyds.storage.urls import local_path, url_of
@@ -102,17 +104,17 @@ def train(
     config: str | Path | Sequence[str | Path] = (),
     ds_config: str | Path | None = None,
     model: Callable[..., Any] | None = None,
+    loss: Callable[..., Any] | None = None,
     callbacks: Iterable[Callback] = (),
 ) -> TrainResult:
     """Train a model, or resume its run. `settings` holds dotted keys or nested sections, and overrides the files.
 
-    `model` is a class or a function that builds your own model, as model.module would name it.
+    `model` is a class or a function that builds your own model, as model.module would name it. `loss` is your own
+    loss, as loss.type would. In `settings`, training.optim may be a class, and training.lr_scheduler_type a function.
     """
     callbacks = checked_callbacks(callbacks)
-    code.refuse_if_importing()
-    if model is not None:
-        from_model = code.settings_for(model)
-        settings = from_model | dict(settings or {}) | {"model.module": from_model["model.module"]}
+    user_code.refuse_if_importing()
+    settings = _with_code_by_name(settings or {}, {"model.module": model, "loss.type": loss})
     interruptions = Interruptions()
     with unblocked_output(), interruptions.catching_signals():
         config_files = [config] if isinstance(config, str | Path) else config
@@ -140,6 +142,23 @@ def train(
         with quiet_libraries(plan.training.verbose):
             upload.push(result.run)
     return result
+
+
+def _with_code_by_name(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Put the settings that stand for it in the place of each class or function, here or in `given`."""
+    flat = flattened(settings, "the settings")
+    for key, prefix in CODE_KEYS.items():
+        code = flat.get(key) if given.get(key) is None else given[key]
+        if code is None or isinstance(code, str):
+            flat |= {key: code} if code else {}
+            continue
+        if not callable(code) or (user_code.is_instance(code) and key in ("model.module", "training.optim")):
+            raise UserError(
+                f"{key} must be a class or a function, not a {type(code).__name__}. Every rank builds its own."
+            )
+        from_code = user_code.settings_for(code, key, prefix)
+        flat = from_code | flat | {key: from_code[key]}
+    return flat
 
 
 @names_its_arguments

@@ -24,7 +24,12 @@ _UNWEIGHTED_MIXTURE = 0
 _EARLY_FAST_DECAY = 0.3  # of the run
 _OPTIMIZER_SETTINGS = "learning_rate weight_decay muon_momentum max_grad_norm adam_beta1 adam_beta2 adam_epsilon"
 # Later settings that decide what a run learns, with the values that describe a run from before them.
-LATER_SETTINGS = {"loss.type": "cross_entropy", "loss.z_loss": 0.0, "training.lr_multipliers": {}}
+LATER_SETTINGS = {
+    "loss.type": "cross_entropy",
+    "loss.z_loss": 0.0,
+    "training.lr_multipliers": {},
+    "training.optim_args": {},
+}
 _FIRST_TOKENIZER_KEYS = {
     *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),
     *("bos_token", "eos_token", "unk_token", "pad_token"),

@@ -81,7 +81,7 @@ def test_each_sample_is_seen_once_an_epoch_in_the_same_steps_at_any_rank_count(c
         batchers = [Batcher(batch.micro, 5, None, CPU, rank, batch.ranks) for rank in range(batch.ranks)]
         loaders = [Loader(counting, batcher, batch.size, seed=1) for batcher in batchers]
         steps = [loader.batch(step) for step in range(1, 5) for loader in loaders]
-        assert {step.scored_tokens for step in steps} == {12 * 5}
+        assert {step.divisor for step in steps} == {12 * 5}
         batches = [each for step in steps for each in step.micro_batches]
         for each in batches:
             assert torch.equal(each.inputs_BT + 1, each.targets_BT)

@@ -9,7 +9,7 @@ from support import probes
 from support.cases import slow
 from support.faults import Fault
 from support.jobs import Job
-from support.losses import focal_with_z_loss, trains_on
+from support.losses import LOSSES
 from support.pretend_cuda import T4, PretendCuda
 from support.runs import curve, settings, start, words
 
@@ -58,7 +58,7 @@ def test_a_t4_trains_masked_documents_in_fp16_with_muon_and_recomputation(engine
     ("engine", "most", "changes"),
     [
         ("single", 1, {"optim": "muon", "log_layer_norms": True}),
-        ("single", 1, {"planted": [trains_on(focal_with_z_loss)]}),
+        ("single", 1, {"loss.type": f"{LOSSES}:focal_with_z_loss"}),
         ("fsdp", 1, {"precision": "fp16", "loss_scale": 256}),
         ("z2", 6, {}),
         *slow(

@@ -108,7 +108,9 @@ def test_a_model_that_carries_one_answer_into_the_next_gets_a_row_for_each(token
 
     model, path = random_model("llama"), write_tasks(tmp_path)[0]
     language_model = LanguageModel(
-        adapt_stock(model), Head(None), Attention(torch.device("cpu"), "fp32", compiled=False, sparse=True)
+        adapt_stock(model),
+        Traits(Head(None), True, True, 0),
+        Attention(torch.device("cpu"), "fp32", compiled=False, sparse=True),
     )
     scorer = TaskScorer(
         Inference(Runner(language_model), World()), Traits(Head(None), True, True, 0), "fp32", None, 100

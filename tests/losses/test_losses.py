@@ -11,22 +11,21 @@ from pytest import approx
 from support import reference
 from support.cases import slow
 from support.jobs import Job
-from support.losses import Z_WEIGHT, PlainFocalWithZLoss, focal_with_z_loss, plain_z_loss, trains_on
+from support.losses import LOSSES, Z_WEIGHT, PlainFocalWithZLoss, focal_with_z_loss, plain_z_loss
 from support.runs import curve, settings, start
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tinyds
 from tinyds import UserError
-from tinyds.config.schema import LossSettings
-from tinyds.core.allow import Guard
 from tinyds.data.loader import IGNORED, MicroBatch
 from tinyds.kernels import loss_cpu, loss_cuda
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.loss import FusedHead, token_losses
-from tinyds.losses.base import build_loss, total_loss
+from tinyds.losses.base import Loss
+from tinyds.losses.cross_entropy import cross_entropy
 from tinyds.models import language_model
 from tinyds.models.language_model import LanguageModel
-from tinyds.models.probe import Head
+from tinyds.models.probe import Head, Traits
 from tinyds.models.skeleton import adapt_stock
 
 SIZES = {"vocab_size": 77, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -44,7 +43,8 @@ def built(name):
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
-    return module, LanguageModel(adapt_stock(module), head, Attention(torch.device("cpu"), "fp32", False, False))
+    traits = Traits(head, separates_documents=True, sparse_attention=False, saved_values_per_token=0)
+    return module, LanguageModel(adapt_stock(module), traits, Attention(torch.device("cpu"), "fp32", False, False))
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_logprobs_and_logits_beside_a_teachers_have_autograds_gradients(name, ba
     logits = student(batch.inputs_BT).logits
     distance = divergence(logits, teacher(batch.inputs_BT).logits.detach())
     logprobs = -F.cross_entropy(logits.mT, batch.targets_BT, reduction="none")
-    expected, actual = (weights * logprobs + distance)[scored].sum(), total_loss(loss, model, batch)
+    expected, actual = (weights * logprobs + distance)[scored].sum(), Loss(loss).total(model, batch)
     assert actual.item() == approx(expected.item(), rel=1e-5)
     gradients = (torch.autograd.grad(each, list(student.parameters())) for each in (actual, expected))
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
@@ -93,7 +93,7 @@ def test_a_loss_keeps_no_logits_for_the_backward_pass(batch):
     _, model = built("plain")
     widths = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: widths.extend(tensor.shape[-1:]), lambda _: None):
-        total_loss(focal_with_z_loss, model, batch)
+        Loss(focal_with_z_loss).total(model, batch)
     assert widths and SIZES["vocab_size"] not in widths
 
 
@@ -112,11 +112,6 @@ def test_the_gpus_kernel_takes_token_weights_of_any_size(dtype, scale, monkeypat
     torch.testing.assert_close(*gradients, atol=scale * (1e-5 if dtype == torch.float32 else 1e-2), rtol=0)
 
 
-def test_a_mean_in_place_of_each_tokens_loss_is_refused(batch):
-    with pytest.raises(UserError, match=r"the loss has the shape \[\]. Return a value for each token"):
-        total_loss(lambda model, batch: -model(batch).logprobs().mean(), built("plain")[1], batch)
-
-
 @pytest.fixture(scope="module")
 def plain(stock_model, data):
     loss = PlainFocalWithZLoss()
@@ -126,8 +121,8 @@ def plain(stock_model, data):
 
 @pytest.fixture
 def train(stock_model, data, tmp_path):
-    model, faults = {"model.pretrained": stock_model}, [trains_on(focal_with_z_loss)]
-    return functools.partial(start, data, tmp_path, model=model, faults=faults)
+    model = {"model.pretrained": stock_model, "loss.type": f"{LOSSES}:focal_with_z_loss"}
+    return functools.partial(start, data, tmp_path, model=model)
 
 
 def test_a_loss_follows_its_plain_loop_across_engines_and_split_sequences(train, plain, tmp_path):
@@ -159,29 +154,23 @@ def test_z_loss_is_a_setting_that_the_run_records_and_holds_to(stock_model, data
         tinyds.train({"loss.z_loss": 0.5}, config=tmp_path / "config.yaml")
 
 
-def test_a_setting_that_the_chosen_loss_does_not_take_is_refused(monkeypatch):
-    monkeypatch.setattr("tinyds.losses.cross_entropy.cross_entropy", focal_with_z_loss)
-    with pytest.raises(UserError, match=r"loss.z_loss has no effect on the loss cross_entropy"):
-        build_loss(LossSettings(z_loss=0.1), Guard((), print))
-
-
 @pytest.mark.parametrize("name", HEADS)
 def test_z_loss_has_autograds_value_and_gradients(name, batch):
     module, model = built(name)
     logits = module(batch.inputs_BT).logits
     losses = F.cross_entropy(logits.mT, batch.targets_BT, reduction="none") + 0.3 * logits.logsumexp(-1).square()
     expected = losses[batch.targets_BT != IGNORED].sum()
-    actual = total_loss(build_loss(LossSettings(z_loss=0.3), Guard((), print)), model, batch)
+    actual = Loss(functools.partial(cross_entropy, z_loss=0.3)).total(model, batch)
     assert actual.item() == approx(expected.item(), rel=1e-5)
     gradients = (torch.autograd.grad(each, list(module.parameters())) for each in (actual, expected))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_a_loss_that_is_far_from_the_cross_entropy_is_no_divergence(data, tmp_path, monkeypatch):
+def test_a_loss_that_is_far_from_the_cross_entropy_is_no_divergence(data, tmp_path):
     assert not tinyds.train(settings(data, tmp_path / "changed", stop_at_step=4)).diverged
     assert not tinyds.train(settings(data, tmp_path / "changed", **{"loss.z_loss": 0.5})).diverged
-    monkeypatch.setattr("tinyds.losses.cross_entropy.cross_entropy", lambda model, batch: -model(batch).logprobs() / 9)
-    assert not tinyds.train(settings(data, tmp_path / "scaled")).diverged
+    scaled = tinyds.train(settings(data, tmp_path / "scaled"), loss=lambda model, batch: -model(batch).logprobs() / 9)
+    assert not scaled.diverged
 
 
 def test_a_run_from_before_the_loss_settings_is_held_to_the_cross_entropy(finished, data):

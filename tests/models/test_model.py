@@ -58,7 +58,7 @@ def spec_of(data=DATA, **fields):
 
 def run(function, spec, model, batch, precision="fp32"):
     attention = Attention(CPU, precision, False, spec.traits.sparse_attention)
-    return Runner(LanguageModel(adapt_stock(model), spec.traits.head, attention))(function, *batch)
+    return Runner(LanguageModel(adapt_stock(model), spec.traits, attention))(function, *batch)
 
 
 def summed(model, batch):

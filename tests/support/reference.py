@@ -79,6 +79,7 @@ def plain_loop(
     matrix_lr_multiplier=1,
     embedding_lr_multiplier=1,
     muon_momentum=0.95,
+    schedule=None,
 ):
     """Train with the settings of `TINY_TRAINING`. Returns each step's figures by tag, and the model."""
     steps, batch, seq_len = 8, 12, 32
@@ -95,8 +96,10 @@ def plain_loop(
     head = {"params": [p for name, p in named.items() if name in others]}
     vectors = {"params": [p for p in named.values() if p.ndim < 2], "weight_decay": 0}
     matrices["multiplier"], embeddings["multiplier"] = matrix_lr_multiplier, embedding_lr_multiplier
-    optimizers = [torch.optim.AdamW([embeddings, head, vectors], betas=(0.9, 0.95), weight_decay=0.1)]
-    if optim == "adamw":
+    optimizers = [torch.optim.AdamW(map(dict, (embeddings, head, vectors)), betas=(0.9, 0.95), weight_decay=0.1)]
+    if callable(optim):
+        optimizers = [optim([group for group in (matrices, embeddings, head, vectors) if group["params"]])]
+    elif optim == "adamw":
         optimizers[0].add_param_group(matrices)
     elif optim == "torch's muon":
         optimizers.append(torch.optim.Muon([matrices], adjust_lr_fn="match_rms_adamw"))
@@ -119,6 +122,7 @@ def plain_loop(
         figures["train/loss"].append(loss.item())
         figures["train/grad_norm"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
         rate = 0.01 * (step / 2 if step <= 2 else (1 + math.cos(math.pi * (step - 2) / (steps - 2))) / 2)
+        rate = 0.01 * schedule(step, steps) if schedule else rate
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate * group.get("multiplier", 1)

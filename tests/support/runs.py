@@ -86,16 +86,24 @@ def checkpoint(run, step):
     return run / "checkpoints" / f"step-{step:08}"
 
 
-def as_the_first_release_saved(checkpoint):
-    """Leave in a checkpoint's trainer state only the fields that the stored example of format 1 has."""
+def edit_state(checkpoint, edit):
+    """Replace a checkpoint's trainer state with what `edit` makes of it, and mend the checksum."""
     path, checksums = checkpoint / "trainer_state.json", checkpoint / "checksums.sha256"
     before = path.read_bytes()
-    example = json.loads(next(Path(__file__).parents[1].glob("stored/format-1/run/checkpoints/*/trainer*")).read_text())
-    state = {key: value for key, value in json.loads(before).items() if key in example} | {"format_version": 1}
-    state["progress"] = {key: state["progress"][key] for key in example["progress"]}
-    path.write_text(json.dumps(state))
+    path.write_text(json.dumps(edit(json.loads(before))))
     old, new = (hashlib.sha256(content).hexdigest() for content in (before, path.read_bytes()))
     checksums.write_text(checksums.read_text().replace(old, new))
+
+
+def as_the_first_release_saved(checkpoint):
+    """Leave in a checkpoint's trainer state only the fields that the stored example of format 1 has."""
+    example = json.loads(next(Path(__file__).parents[1].glob("stored/format-1/run/checkpoints/*/trainer*")).read_text())
+
+    def with_the_examples_fields(state):
+        progress = {key: state["progress"][key] for key in example["progress"]}
+        return {key: state[key] for key in example} | {"format_version": 1, "progress": progress}
+
+    edit_state(checkpoint, with_the_examples_fields)
 
 
 def flip_a_byte(path, at=-5):

@@ -13,6 +13,8 @@ from typing import Any
 
 from tinyds.config.ds_config.translate import implied_origin
 from tinyds.config.resolve import BATCH_KEYS, LENGTH_KEYS, SCHEDULER, Config, with_values
+from tinyds.config.schema import CODE_KEYS
+from tinyds.core.user_code import names_code
 from tinyds.migrations import ANY_PRESETS
 
 # By the presets' names, the values by `section.key`. They are as they were given, and so may be fractions or `auto`.
@@ -39,6 +41,8 @@ def with_kept_defaults(config: Config, record: KeptDefaults, saved_settings: Map
         return config  # the kept shape would hide that the command asks for another model
     if _is_implied_by_the_ds_config(config, SCHEDULER):  # a file with no scheduler does not flatten a run's curve
         changed[SCHEDULER] = saved_settings[SCHEDULER]
+    # A checkpoint may be anybody's, so its word runs no code.
+    changed = {key: value for key, value in changed.items() if not (key in CODE_KEYS and names_code(value))}
     return dataclasses.replace(with_values(config, changed, ORIGIN), kept=_kept_for(config, record))
 
 
@@ -63,6 +67,7 @@ def _open_keys(config: Config) -> list[str]:
     if any(map(config.stated, LENGTH_KEYS)):
         closed.update(LENGTH_KEYS)
     closed.update(key for key in config.sources if config.stated(key) or _is_implied_by_the_ds_config(config, key))
+    closed.update([".".join(key.split(".")[:2]) for key in closed if key.startswith("training.")])  # by an entry
     keys = [key for key in config.settings.flat() if key in config.sources or not key.startswith("model.")]
     return [key for key in keys if key not in closed]
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tinyds.config.reading import parse_yaml, unquoted
-from tinyds.config.schema import Settings, described
+from tinyds.config.schema import CODE_KEYS, Settings, described
 from tinyds.config.trainer_keys import translate_trainer_keys
 from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError, nearest
 
 KEYS = [setting.key for setting in described()]
+_OPEN_PREFIXES = tuple(filter(None, CODE_KEYS.values()))  # only the code that takes these knows their names
 # These keep their text as typed. On the command line it is not even YAML, unless it opens with the given bracket.
 TEXT_KEYS = {
     "model.config": None,
@@ -20,6 +21,9 @@ TEXT_KEYS = {
     "model.blocks_module": None,
     "model.head_module": None,
     "model.tokenizer_name": None,
+    "loss.type": None,
+    "training.optim": None,
+    "training.lr_scheduler_type": None,
     "data.path": "{",
     "data.eval_path": "[",
     "training.eval_tasks": "[",
@@ -57,6 +61,20 @@ def layer_of(content: Mapping[str, Any], origin: str, stated: bool = True) -> La
     ds_config = content.pop("ds_config", None)
     if not isinstance(ds_config, Mapping | None):
         raise UserError(f"{origin}: ds_config is a section of DeepSpeed's keys. For a file, pass --ds_config FILE.")
+    values = {key: _as_meant(key, value) for key, value in flattened(content, origin).items()}
+    refusals = []
+    if values.get("training.hub_token") not in (None, "", "<HUB_TOKEN>"):  # which Trainer writes in place of one
+        problem = f"{origin} has a training.hub_token, which tinyds does not read, so another token would push"
+        refusals.append(Refusal("ignored-setting", problem, "Remove it, and set HF_TOKEN or run `hf auth login`"))
+    values, warnings = translate_trainer_keys(values, origin)
+    for key in values:
+        if key not in KEYS and not key.startswith(_OPEN_PREFIXES):
+            raise UserError(f"{origin}: unknown setting {key}.{suggestion(key)}")
+    return Layer(origin, values, stated, warnings, ds_config, refusals)
+
+
+def flattened(content: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Give the values in each section their dotted keys."""
     values: dict[str, Any] = {}
     for name, value in content.items():
         if name not in Settings.model_fields:
@@ -65,16 +83,7 @@ def layer_of(content: Mapping[str, Any], origin: str, stated: bool = True) -> La
             values |= {f"{name}.{key}": item for key, item in (value or {}).items()}
         else:
             raise UserError(f"{origin}: {name} is a section, so it takes keys, such as {_example(name)}.")
-    values = {key: _as_meant(key, value) for key, value in values.items()}
-    refusals = []
-    if values.get("training.hub_token") not in (None, "", "<HUB_TOKEN>"):  # which Trainer writes in place of one
-        problem = f"{origin} has a training.hub_token, which tinyds does not read, so another token would push"
-        refusals.append(Refusal("ignored-setting", problem, "Remove it, and set HF_TOKEN or run `hf auth login`"))
-    values, warnings = translate_trainer_keys(values, origin)
-    for key in values:
-        if key not in KEYS and not key.startswith("model."):
-            raise UserError(f"{origin}: unknown setting {key}.{suggestion(key)}")
-    return Layer(origin, values, stated, warnings, ds_config, refusals)
+    return values
 
 
 def _as_meant(key: str, value: Any) -> Any:

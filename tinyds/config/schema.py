@@ -1,13 +1,26 @@
 """Every setting, with its default and meaning. `tinyds train --help` and the manual come from here."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PlainSerializer,
+    Tag,
+    ValidationError,
+    WrapValidator,
+)
 
 from tinyds.config.reading import unquoted
 from tinyds.core.allow import allowed_names
 from tinyds.core.formatting import path_as_text
+from tinyds.core.user_code import names_code
 from tinyds.storage.urls import NOT_A_PATH, is_url, problem_with_location
 
 
@@ -55,7 +68,24 @@ def _any_number_of(value: Any) -> Any:
     return [] if value in (None, "") else _one_or_many(value)
 
 
+def _or_own_code(value: Any, validate_choice: Callable[[Any], Any]) -> Any:
+    if names_code(value):
+        return value
+    try:
+        return validate_choice(value)
+    except ValidationError as error:
+        raise ValueError(f"{error.errors()[0]['msg']}, or your own as FILE.py:NAME") from None
+
+
+def _names(value: Any) -> Any:
+    """A list, or one text with commas between its names. Those of a regular expression's {1,2} stay."""
+    if isinstance(value, str):
+        return [name.strip() for name in re.split(r",(?![^{]*})", value) if name.strip()]
+    return _any_number_of(value)
+
+
 _Number = BeforeValidator(_number)
+_OrOwnCode = (WrapValidator(_or_own_code), PlainSerializer(str))
 Count = Annotated[int, _Number, Field(ge=1)]
 Whole = Annotated[int, _Number, Field(ge=0)]
 Positive = Annotated[float, _Number, Field(gt=0)]
@@ -71,11 +101,13 @@ Mixture = Annotated[dict[Location, Annotated[float, _Number]], Field(min_length=
 DataPath = Annotated[
     Annotated[Location, Tag("folder")] | Annotated[Mixture, Tag("mixture")], Discriminator(_folder_or_mixture)
 ]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_names)]
 Prompts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 Paths = Annotated[tuple[Local, ...], BeforeValidator(_any_number_of)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_any_number_of)]
 Allowed = Annotated[tuple[str, ...], BeforeValidator(allowed_names)]
 TrackerName = Literal["wandb", "mlflow"]
+_Curve = Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 ACTIVATION_FIELDS = ("hidden_act", "hidden_activation", "activation_function", "activation")  # in transformers
 
@@ -136,8 +168,10 @@ class DataSettings(_Section):
 
 
 class LossSettings(_Section):
-    type: Literal["cross_entropy"] = "cross_entropy"
-    """What training minimizes. The other loss keys are its arguments. Validation is always by the cross-entropy."""
+    model_config = ConfigDict(extra="allow")  # the rest are arguments of the user's own loss; losses/ checks them
+
+    type: Annotated[Literal["cross_entropy"], *_OrOwnCode] = "cross_entropy"
+    """What training minimizes, or your own as FILE.py:NAME. Other loss keys are its arguments."""
     z_loss: NonNegative = 0.0
     """The weight of a z-loss, the mean squared log-partition, which keeps the logits small. PaLM used 1e-4."""
 
@@ -171,8 +205,10 @@ class _LengthAndBatchSettings(_Section):
 
 
 class OptimizerSettings(_Section):
-    optim: Literal["adamw", "muon"] = "adamw"
-    """The optimizer. muon trains the blocks' matrices with Muon, and the rest with AdamW."""
+    optim: Annotated[Literal["adamw", "muon"], *_OrOwnCode] = "adamw"
+    """The optimizer, or any other as FILE.py:NAME or torch.optim:NAME. muon leaves all but the blocks to AdamW."""
+    optim_args: dict[Name, Any] = {}
+    """Keyword arguments for such an optimizer, such as {momentum: 0.9}."""
     learning_rate: NonNegative = 2e-3
     """The peak learning rate. Left unstated, it is lowered for model.pretrained."""
     weight_decay: NonNegative = 0.1
@@ -198,8 +234,8 @@ class OptimizerSettings(_Section):
 
 
 class ScheduleSettings(_Section):
-    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
-    """The learning rate's curve after warmup. constant has no warmup."""
+    lr_scheduler_type: Annotated[_Curve, *_OrOwnCode] = "cosine"
+    """The learning rate's curve after warmup, or your own as FILE.py:NAME. constant has no warmup."""
     warmup_steps: Steps = 0.05
     """Steps of warmup. A value below 1 is a fraction of the run."""
     warmup_type: Literal["linear", "log"] = "linear"
@@ -327,6 +363,13 @@ def training_keys(group: type[_Section]) -> list[str]:
     return [f"training.{name}" for name in group.model_fields]
 
 
+# These may name the user's own code. Each has the prefix of the settings that are that code's arguments.
+CODE_KEYS = {
+    "model.module": "model.",
+    "loss.type": "loss.",
+    "training.optim": "training.optim_args.",
+    "training.lr_scheduler_type": None,
+}
 LOSS_KEYS = tuple(f"loss.{name}" for name in LossSettings.model_fields)
 # With the model, the data and the batch, these decide what a run learns. A cooldown becomes a schedule and a length.
 LEARNING_KEYS = (

@@ -46,7 +46,6 @@ CONSEQUENTIAL = {
     "lr_scheduler_kwargs": "Set min_lr_ratio or decay_steps",
     "neftune_noise_alpha": "Remove it",
     "no_cuda": "Set CUDA_VISIBLE_DEVICES to nothing",
-    "optim_args": "Set the adam_ settings",
     "optim_target_modules": "Remove it",
     "parallelism_config": "Set engine",
     "train_sampling_strategy": "Remove it; samples come in a random order",
@@ -64,6 +63,8 @@ def translate_trainer_keys(values: dict[str, Any], origin: str) -> tuple[dict[st
     warnings = _translate_strategies(training, origin) + _translate_trackers(training, origin)
     if training.get("optim") in _ADAMW:
         training["optim"] = "adamw"
+    if training.get("optim_args", {}) in (None, ""):  # Trainer's words for none
+        del training["optim_args"]
     ratio = training.pop("warmup_ratio", None)
     if ratio is not None and not training.get("warmup_steps"):
         if not isinstance(ratio, int | float) or not 0 <= ratio < 1:

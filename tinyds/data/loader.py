@@ -41,8 +41,8 @@ class StepBatch(NamedTuple):
     """This rank's part of one optimizer step."""
 
     micro_batches: list[MicroBatch]
-    scored_tokens: int  # in the whole step, on all ranks. The step's loss is the mean over these
-    scored_share: float = 1.0  # of all the step's tokens
+    divisor: float  # of the step's summed loss: its scored tokens on all ranks, unless the loss counts something else
+    share: float = 1.0  # the divisor over all the step's tokens
 
 
 @dataclass(frozen=True)

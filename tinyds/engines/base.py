@@ -17,8 +17,10 @@ from tinyds.core.errors import TinydsError, UserError
 from tinyds.core.heartbeat import heartbeat
 from tinyds.data.loader import StepBatch
 from tinyds.data.order import keyed_number
-from tinyds.engines.runner import Inference, ModelFunction, Runner
+from tinyds.engines.runner import Inference, Runner
+from tinyds.losses.base import Loss
 from tinyds.optim.optimizer import Optimizer
+from tinyds.optim.own import OwnedParameters, OwnOptimizer
 from tinyds.optim.scaler import LossScale
 from tinyds.optim.statistics import GradientStatistics
 from tinyds.runtime.distributed import World
@@ -72,7 +74,8 @@ class Readout(NamedTuple):
 class StepRules:
     """What every engine needs in order to turn a batch into an update."""
 
-    loss: ModelFunction  # summed over the scored tokens of a micro-batch
+    loss: Loss
+    own_optimizer: OwnOptimizer | None
     roles: Mapping[str, str]  # each trained parameter's, which decides its group in the optimizer
     buffers: tuple[str, ...]  # those that are saved
     settings: ResolvedTraining
@@ -96,7 +99,11 @@ class Engine(ABC):
         self.inference = Inference(module, world)
         self.rules = rules
         self.sharding = Sharding(self._pieces(), world)
-        self.optimizer = Optimizer(self.sharding, rules.roles, rules.settings)
+        self.optimizer: Optimizer
+        if rules.own_optimizer:
+            self.optimizer = OwnedParameters(rules.own_optimizer, self.sharding, rules.roles, rules.settings)
+        else:
+            self.optimizer = Optimizer(self.sharding, rules.roles, rules.settings)
         self.loss_scale = LossScale(value=rules.settings.loss_scale) if rules.settings.precision == "fp16" else None
         self._has_stepped = False
 
@@ -118,7 +125,9 @@ class Engine(ABC):
         """Take one optimizer step, or skip it if its gradient is not finite."""
         # Seeding each step afresh leaves no generator state for a checkpoint to carry.
         seed_generators(self.world.device, keyed_number(self.rules.settings.seed, "dropout", step, self.world.rank))
-        reading = self._step(batch, learning_rate, self.loss_scale.value if self.loss_scale else 1.0, readout)
+        reading = self._step(
+            self.counted(batch), learning_rate, self.loss_scale.value if self.loss_scale else 1.0, readout
+        )
         skipped = reading.grad_norm is None
         if not skipped:
             self.optimizer.updates += 1
@@ -132,9 +141,18 @@ class Engine(ABC):
             self.loss_scale.update(skipped, self.rules.settings)
         return StepResult(reading, learning_rate, loss_scale_can_fall)
 
-    def _tokens_per_rank(self, batch: StepBatch) -> float:
+    def counted(self, batch: StepBatch) -> StepBatch:
+        """The batch, with any count of the loss's own as its divisor. That costs a step one more wait."""
+        if self.rules.loss.own_count is None:
+            return batch
+        parts = map(self._runner.language_model.own_part, batch.micro_batches)
+        (counts,) = self.world.gather_numbers(float(sum(map(self.rules.loss.count, parts))))
+        count = sum(counts) or 1.0  # with nothing to count, the sums are 0
+        return batch._replace(divisor=count, share=batch.share * count / batch.divisor)
+
+    def _count_per_rank(self, batch: StepBatch) -> float:
         """What a summed loss is divided by. The libraries then average over the ranks, which gives the global mean."""
-        return batch.scored_tokens / self.world.size
+        return batch.divisor / self.world.size
 
     def _check_pieces_are_live(self) -> None:
         """Stop if the library has moved the weights, as it might while it sets itself up during the first step.
@@ -156,6 +174,7 @@ class Engine(ABC):
             owned = [key for key, tensor in tensors.items() if tensor.owner == self.world.rank]
             for (name, moment), whole in zip(owned, wholes, strict=True):
                 yield name, moment, whole.cpu()
+        yield from self.optimizer.whole_state()
         for name in self.rules.buffers if self.world.leads else ():  # every rank has them whole
             buffer = self._runner.model.get_buffer(name)
             yield name, None, buffer.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -163,7 +182,7 @@ class Engine(ABC):
     def _rounds_of_state(self) -> list[dict[tuple[str, str | None], Collected]]:
         rounds: defaultdict[int, dict[tuple[str, str | None], Collected]] = defaultdict(dict)
         loads = [0] * self.world.size
-        for name, first_owner in self.sharding.balanced_owners().items():
+        for name, first_owner in self.sharding.balanced_owners(self.sharding.pieces, range(self.world.size)).items():
             for turn, (moment, local) in enumerate(self._state_of(name).items()):
                 owner = (first_owner + turn) % self.world.size  # spreads a large embedding's three tensors
                 rounds[loads[owner] // _SAVE_ROUND_ELEMENTS][name, moment] = Collected(name, local, owner)
@@ -175,29 +194,24 @@ class Engine(ABC):
         """Load weights and optimizer state. Every rank is given every whole tensor in turn, and keeps its piece."""
         for name, moment, whole in state:
             heartbeat.beat()  # drawing a large model's first weights takes minutes
-            if name in self.sharding.pieces:
-                self._restore_parameter(name, moment, whole)
+            if moment:
+                if name in self.rules.roles:  # a parameter that is frozen now has no use for its moments
+                    self.optimizer.restore(name, moment, whole)
+            elif name in self.sharding.pieces:
+                self._restore_parameter(name, whole)
             else:  # a buffer, whose size may have changed in training
                 buffer = self._runner.model.get_buffer(name)
                 buffer.data = whole.to(buffer, copy=True)
         self._publish_weights()
 
-    def _restore_parameter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
+    def _restore_parameter(self, name: str, whole: torch.Tensor) -> None:
         piece = self.sharding.pieces[name]
         if whole.shape != piece.shape:
             raise UserError(
                 f"{name} has the shape {list(piece.shape)}, but {list(whole.shape)} in the checkpoint. Put the model "
                 "back as it was, or choose another training.output_dir."
             )
-        if moment and name not in self.rules.roles:  # a parameter that is frozen now has no use for its moments
-            return
-        state = self._state_of(name)
-        if moment not in state:
-            raise UserError(
-                f"{name} is trained by another optimizer than in the checkpoint, because the model's blocks have "
-                "changed. Put the model and model.blocks_module back, or choose another training.output_dir."
-            )
-        state[moment].copy_(piece.of(whole))
+        piece.weight.copy_(piece.of(whole))
 
     def _state_of(self, name: str) -> dict[str | None, torch.Tensor]:
         """This rank's piece of a parameter, under None, and of each of its moments."""

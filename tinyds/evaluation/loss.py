@@ -63,7 +63,7 @@ def evaluate_stream(model: Inference, stream: TokenStream, batcher: Batcher, max
 def batch_loss(model: Inference, loss: ModelFunction, batch: StepBatch) -> float:
     """The loss that a step would log for its batch, without training on it. Every rank must call this."""
     total = torch.stack([model.run(loss, micro_batch) for micro_batch in batch.micro_batches]).double().sum()
-    return model.world.sum(total).item() / batch.scored_tokens
+    return model.world.sum(total).item() / batch.divisor
 
 
 def _mixed(scores: list[Score], weights: list[float]) -> Score:

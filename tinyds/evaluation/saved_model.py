@@ -53,7 +53,7 @@ def score_model(
     traits = saved.traits()
     attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
     fuse_gelu(saved.model)
-    inference = Inference(Runner(LanguageModel(saved.model, traits.head, attention)).to(world.device), world)
+    inference = Inference(Runner(LanguageModel(saved.model, traits, attention)).to(world.device), world)
     batch_tokens = MICRO_BATCH_TOKENS if traits.head and world.device.type == "cuda" else SMALL_BATCH_TOKENS
 
     results: dict[str, Any] = {"model": location_of(source)}

@@ -1,72 +1,97 @@
 """A loss is a function of the model and a micro-batch. It knows nothing of engines, ranks or precision.
 
-To add one, write a file in this package with a function of the file's name. In `LossSettings` (config/schema.py), add
-that name to the choices of `type`, and a field for each further argument. The function returns a loss for each token,
-alone or with named terms of the same shape:
+It returns a loss for each token, alone or with named terms of the same shape:
 
-    def focal(model, batch, focal_gamma):
+    def focal(model, batch, gamma=2.0):
         logprobs_BT = model(batch).logprobs()
-        return -((1 - logprobs_BT.exp()) ** focal_gamma) * logprobs_BT, {"cross_entropy": -logprobs_BT}
+        return -((1 - logprobs_BT.exp()) ** gamma) * logprobs_BT, {"cross_entropy": -logprobs_BT}
 
 The unscored tokens are masked here, and the engine divides the sum by the step's scored tokens on all ranks. Each term
-is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names.
+is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names. A loss that is a
+mean over something else is a class with `count(batch)`. It returns sums, which are divided by the step's count.
 
-Each call of the model with gradients on also trains on any auxiliary loss of its own, such as the experts' balance.
+Each call of the model also trains on any auxiliary loss of its own, such as the experts' balance.
+
+To build one in, write a file in this package with a function of the file's name. In `LossSettings` (config/schema.py),
+add that name to the choices of `type`, and a field for each further argument.
 """
 
-import functools
-import inspect
-import pkgutil
+import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tinyds.config.schema import LossSettings
-from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.data.loader import IGNORED, MicroBatch
 from tinyds.models.language_model import Batch, LanguageModel
+
+# What tinyds itself logs under train/.
+_TAKEN_NAMES = (
+    *("loss", "learning_rate", "grad_norm", "skipped_steps", "loss_scale", "tokens_seen", "zero_grad_fraction"),
+    *("balance_loss", "model_term"),
+)
 
 
 class Summed(NamedTuple):
     """What a loss returns if it has added up the scored tokens itself."""
 
     total: Tensor
+    terms: Mapping[str, Tensor] = {}
 
 
 LossResult = Summed | Tensor | tuple[Tensor, Mapping[str, Tensor]]
-Loss = Callable[[LanguageModel, Batch], LossResult]
 
 
-def build_loss(settings: LossSettings, guard: Guard) -> Loss:
-    """The function that `loss.type` names, with the settings that it takes."""
-    function = pkgutil.resolve_name(f"tinyds.losses.{settings.type}:{settings.type}")
-    _model, _batch, *taken = inspect.signature(function).parameters
-    for name in settings.model_dump(exclude={"type", *taken}, exclude_defaults=True):
-        guard.refuse("ignored-setting", f"loss.{name} has no effect on the loss {settings.type}", "Remove it")
-    return functools.partial(function, **{name: getattr(settings, name) for name in taken})
+@dataclass(frozen=True)
+class Loss:
+    function: Callable[..., LossResult]
+    own_count: Callable[[Batch], Any] | None = None  # of whatever the loss is a mean over, if that is not tokens
+
+    def total(self, model: LanguageModel, whole: MicroBatch) -> Tensor:
+        """The sum of the loss over this rank's part of a micro-batch. Its named terms go to the step's metrics."""
+        batch = model.own_part(whole)
+        values, terms = self.values(model, batch)
+        for name, term in terms.items():
+            model.metrics.add_mean(f"train/{name}", term.sum(), self.count(batch))
+        return values.sum()
+
+    def count(self, batch: Batch) -> Tensor:
+        if self.own_count is None:
+            return (batch.targets_BT != IGNORED).sum()
+        count = self.own_count(batch)
+        if not isinstance(count, int | float | Tensor) or torch.as_tensor(count).ndim:
+            raise UserError(f"the loss's count returned {_described(count)}. Return one number.")
+        return torch.as_tensor(count, device=batch.targets_BT.device)
+
+    def values(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and its named terms. Each is a sum, or a value for each token with 0 for the unscored ones."""
+        result = self.function(model, batch)
+        if isinstance(result, Summed):
+            return result.total, dict(result.terms)
+        has_terms = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        loss, terms = result if has_terms else (result, {})
+        for name in terms:
+            if name in _TAKEN_NAMES or not re.fullmatch(r"\w[\w ./-]*", str(name)):
+                raise UserError(f"the loss has a term named {name!r}, which cannot be logged. Choose another name.")
+        checked_terms = {name: self._checked(term, batch, f"the loss's term {name}") for name, term in terms.items()}
+        return self._checked(loss, batch, "the loss"), checked_terms
+
+    def _checked(self, values: Any, batch: Batch, name: str) -> Tensor:
+        """A mean would depend on how the batch is split, so only a value for each token will do, or a counted sum."""
+        if self.own_count:
+            if not isinstance(values, Tensor) or values.ndim:
+                raise UserError(f"{name} is {_described(values)}. A loss that has `count` returns sums, of shape [].")
+            return values.float()
+        if not isinstance(values, Tensor) or values.shape != batch.targets_BT.shape:
+            raise UserError(
+                f"{name} is {_described(values)}. Return a value for each token, in the targets' shape, "
+                f"{list(batch.targets_BT.shape)}, alone or with a dict of named terms. tinyds takes the mean."
+            )
+        return values.float().where(batch.targets_BT != IGNORED, 0)
 
 
-def total_loss(loss: Loss, model: LanguageModel, whole: MicroBatch) -> Tensor:
-    """The sum of a loss over the scored tokens that this rank has. Its named terms go to the step's metrics."""
-    batch = model.own_part(whole)
-    result = loss(model, batch)
-    if isinstance(result, Summed):
-        return result.total
-    losses_BT, terms = result if isinstance(result, tuple) else (result, {})
-    scored_BT = batch.targets_BT != IGNORED
-    for name, values_BT in terms.items():
-        total = _sum_of_scored(values_BT, scored_BT, f"the loss's term {name}")
-        model.metrics.add_mean(f"train/{name}", total, scored_BT.sum())
-    return _sum_of_scored(losses_BT, scored_BT, "the loss")
-
-
-def _sum_of_scored(values_BT: Tensor, scored_BT: Tensor, name: str) -> Tensor:
-    """A mean would depend on how the batch is split, so only a value for each token will do."""
-    if values_BT.shape != scored_BT.shape:
-        raise UserError(
-            f"{name} has the shape {list(values_BT.shape)}. Return a value for each token, in the targets' shape, "
-            f"{list(scored_BT.shape)}."
-        )
-    return values_BT.float().where(scored_BT, 0).sum()
+def _described(value: Any) -> str:
+    return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -4,7 +4,7 @@ from tinyds.losses.base import LossResult, Summed
 from tinyds.models.language_model import Batch, LanguageModel
 
 
-def cross_entropy(model: LanguageModel, batch: Batch, z_loss: float) -> LossResult:
+def cross_entropy(model: LanguageModel, batch: Batch, z_loss: float = 0.0) -> LossResult:
     output = model(batch)
     if not z_loss:
         return Summed(output.cross_entropy())

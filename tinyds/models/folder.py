@@ -11,11 +11,11 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from tinyds.config.schema import ModelSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
+from tinyds.core.user_code import users_traceback
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.config import ModelConfig, context_of, pretrained_config
 from tinyds.models.files import CHANGED_CONFIG_MODULE, CHANGED_TYPE_PREFIX, config_file_of
 from tinyds.models.own.build import OwnBuilder, config_class_of
-from tinyds.models.own.code import users_traceback
 from tinyds.models.own.saved import RECORD_KEY, code_of, record_in
 from tinyds.models.pretrained import about_unused, load_into, load_pretrained, refuse_unused
 from tinyds.models.probe import Traits

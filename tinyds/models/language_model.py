@@ -24,7 +24,7 @@ from tinyds.kernels.loss_cuda import chunk_tokens
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
 from tinyds.models.adapter import ModelAdapter, no_logits
 from tinyds.models.experts import Routing, load_scalars, routers_of
-from tinyds.models.probe import Head
+from tinyds.models.probe import Head, Traits
 from tinyds.runtime.hardware import to_device
 from tinyds.runtime.step_metrics import StepMetrics
 
@@ -170,14 +170,15 @@ class LanguageModel:
     def __init__(
         self,
         adapter: ModelAdapter,
-        head: Head | None,
+        traits: Traits,
         attention: Attention,
         compiled: bool = False,
         sequence_group: SequenceGroup | None = None,
     ) -> None:
         """The ranks of a `sequence_group` share each sequence, and must be given the same micro-batches."""
         self.adapter = adapter
-        self.head = head
+        self.traits = traits
+        self.head = traits.head
         self.attention = attention
         self.metrics = StepMetrics()
         self._gradient_terms: list[Tensor] = []

@@ -127,6 +127,10 @@ class ModelSpec:
         turn_into_buffers(module, self.structure.constants)
         return ModelAdapter(module, self.config, self.structure, self.is_stock)
 
+    def probing(self, vocabulary: int, seq_len: int) -> contextlib.AbstractContextManager[ModelAdapter]:
+        """Yield a copy with weights that suit a trial, and take little memory if the model is a stock one."""
+        return self.builder.probing(vocabulary, seq_len)
+
     def initial_weights(self, seed: int) -> NamedTensors:
         return self.builder.initial_weights(self.build(), seed)
 

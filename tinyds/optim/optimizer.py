@@ -8,13 +8,14 @@ import importlib
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import ClassVar, NamedTuple
 
 import torch
 
 from tinyds.config.schema import ResolvedTraining
+from tinyds.core.errors import UserError
 from tinyds.runtime.sharding import Sharding
 
 Tensors = Mapping[str, torch.Tensor]
@@ -50,13 +51,18 @@ def algorithm_of(role: str, optim: str) -> type[Algorithm]:
     return algorithm
 
 
+class Rates(NamedTuple):
+    lr_multiplier: float
+    weight_decay: float
+
+
 class _Group(NamedTuple):
     algorithm: type[Algorithm]
     lr_multiplier: float
     weight_decay: float
 
 
-def _group_of(name: str, role: str, settings: ResolvedTraining) -> _Group:
+def rates_of(name: str, role: str, settings: ResolvedTraining) -> Rates:
     """A role is a block's matrix, an embedding, a vector, or other (the head)."""
     decay = settings.weight_decay
     embedding_decay = settings.embedding_weight_decay
@@ -70,13 +76,17 @@ def _group_of(name: str, role: str, settings: ResolvedTraining) -> _Group:
     }
     multiplier, decay = rates_by_role[role]
     multiplier *= math.prod(factor for pattern, factor in settings.lr_multipliers.items() if fnmatchcase(name, pattern))
-    return _Group(algorithm_of(role, settings.optim), multiplier, decay)
+    return Rates(multiplier, decay)
 
 
 class Optimizer:
     def __init__(self, sharding: Sharding, roles: Mapping[str, str], settings: ResolvedTraining) -> None:
         """`roles` has the parameters that are trained. The others get no state."""
-        self._groups = {name: _group_of(name, role, settings) for name, role in roles.items()}
+        self._groups = {
+            name: _Group(algorithm_of(role, settings.optim), *rates_of(name, role, settings))
+            for name, role in roles.items()
+        }
+        self._pieces = sharding.pieces
         kinds = {group.algorithm for group in self._groups.values()}
         self._algorithms = {kind: kind(sharding, settings) for kind in kinds}
         self.updates = 0  # steps that were not skipped, which is what AdamW's bias correction counts
@@ -96,3 +106,16 @@ class Optimizer:
             algorithm.update(
                 members, self.moments, self.updates, learning_rate * group.lr_multiplier, group.weight_decay
             )
+
+    def whole_state(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """This rank's share of any state that is not in `moments`: a parameter's name, a key, and a copy."""
+        return iter(())
+
+    def restore(self, name: str, key: str, whole: torch.Tensor) -> None:
+        """Load one tensor of a parameter's state. Every rank is given it whole."""
+        if key not in self.moments[name]:
+            raise UserError(
+                f"{name} is trained by another optimizer than in the checkpoint, because the model's blocks have "
+                "changed. Put the model and model.blocks_module back, or choose another training.output_dir."
+            )
+        self.moments[name][key].copy_(self._pieces[name].of(whole))

@@ -1,7 +1,7 @@
 """The learning rate, as a pure function of the step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -19,15 +19,24 @@ class Schedule:
     decay_steps: int
     min_lr_ratio: float
 
+    own_curve: Callable[[int, int], float] | None = None  # the user's function of the step and the steps
+
     @classmethod
-    def of(cls, settings: Mapping[str, Any], prefix: str = "") -> "Schedule":
-        return cls(**{field.name: settings[prefix + field.name] for field in fields(cls)})
+    def of(
+        cls, settings: Mapping[str, Any], prefix: str = "", own_curve: Callable[[int, int], float] | None = None
+    ) -> "Schedule":
+        names = [field.name for field in fields(cls) if field.name != "own_curve"]
+        return cls(**{name: settings[prefix + name] for name in names}, own_curve=own_curve)
 
     def learning_rate_at(self, step: int) -> float:
         """The learning rate of update `step`, counted from 1."""
+        multiplier = float(self.own_curve(step, self.max_steps)) if self.own_curve else 1.0
+        return self._built_in_rate_at(step) * multiplier
+
+    def _built_in_rate_at(self, step: int) -> float:
         if self.lr_scheduler_type != "constant" and step <= self.warmup_steps:
             return self.learning_rate * _between(self.warmup_min_ratio, self._warmup_height(step))
-        if self.lr_scheduler_type.startswith("constant") or step <= self._decay_start:
+        if self.own_curve or self.lr_scheduler_type.startswith("constant") or step <= self._decay_start:
             return self.learning_rate
         return self.learning_rate * _between(self.min_lr_ratio, self._decay_height(step))
 

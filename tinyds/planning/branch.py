@@ -7,6 +7,7 @@ from tinyds.config.resolve import Config
 from tinyds.config.schema import TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
+from tinyds.core.user_code import names_code
 from tinyds.data.order import DataPosition
 from tinyds.models.config import CONTEXT_FIELDS, ROPE
 from tinyds.models.spec import ModelSpec
@@ -48,6 +49,10 @@ def _mixture_of(saved: TrainerState) -> list[tuple[str, float]]:
 
 
 def schedule_of(saved: TrainerState) -> Schedule:
+    """A checkpoint's word runs no code, so a schedule of the user's own is known only by the rate that it had."""
+    if names_code(saved.settings["training.lr_scheduler_type"]):
+        flat = {"training.lr_scheduler_type": "constant", "training.learning_rate": saved.learning_rate}
+        return Schedule.of(saved.settings | flat, prefix="training.")
     return Schedule.of(saved.settings, prefix="training.")
 
 
@@ -102,7 +107,7 @@ def check_learning_rate(config: Config, schedule: Schedule, saved: TrainerState,
     if step >= schedule.max_steps:
         return
     if settings.training.cooldown_steps:
-        is_changed = config.stated(key) and settings.training.learning_rate != before.learning_rate
+        is_changed = config.stated(key) and settings.training.learning_rate != saved.settings[key]
         is_first = step == schedule.max_steps - schedule.decay_steps
         if is_changed and is_first and not config.sources[key].is_record:
             problem = f"{key} has no effect: a cooldown starts from the checkpoint's own"
@@ -110,6 +115,8 @@ def check_learning_rate(config: Config, schedule: Schedule, saved: TrainerState,
         return
     last, following = before.learning_rate_at(step), schedule.learning_rate_at(step + 1)
     expected = [last, before.learning_rate_at(min(step + 1, before.max_steps))]
+    if schedule.own_curve and schedule.learning_rate_at(step) == last:  # any jump is that curve's own
+        return
     if min(expected) / _JUMP <= following <= max(expected) * _JUMP:
         return
     guard.warn(

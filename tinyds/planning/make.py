@@ -1,6 +1,5 @@
 """From the layered settings to a plan. Every mistake that can be found before an engine is built is found here."""
 
-from collections.abc import Mapping
 from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
@@ -8,21 +7,22 @@ from typing import Any
 from tinyds.config.batch import Batch, count_steps, split_batch, token_budget, whole_steps
 from tinyds.config.ds_config.resolve import ZeroConfig, resolve_zero_config
 from tinyds.config.kept import defaults_to_keep, with_kept_defaults
-from tinyds.config.resolve import LENGTH_KEYS, Config
+from tinyds.config.resolve import DEFAULT, LENGTH_KEYS, SCHEDULER, Config
 from tinyds.config.schema import ResolvedTraining, TrainingSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.data.packed import Corpus, document_start_id, sequence_length, tokenizer_of
 from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.layouts import Layout, layouts_of
-from tinyds.losses.base import build_loss
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
-from tinyds.optim.schedule import Schedule
 from tinyds.planning import branch, checks, recipe
-from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, require_trust_in_a_record, with_trained_context
-from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, usable_context
+from tinyds.planning.code import changed_code, load_own_code, require_trust_in_a_record
+from tinyds.planning.loss import plan_loss, try_own_loss
+from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, with_trained_context
+from tinyds.planning.optimizer import plan_optimizer, try_own_schedule, with_own_schedule
+from tinyds.planning.plan import DERIVED, DataPlan, Plan, Start, layout_engine, schedule_for, usable_context
 from tinyds.planning.workload import Workload, candidate_batches, fit
 from tinyds.runs.locate import branch_point, state_so_far
 from tinyds.runs.state import TrainerState
@@ -56,7 +56,14 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     context, vocabulary = usable_context(model, seq_len), model.config.vocab_size
     tasks = tuple(encode_task(task, tokenizer, context, vocabulary) for task in read_tasks(training.eval_tasks))
     start = _start(None if has_own_state else branch_from, saved, data, guard)
-    loss = build_loss(config.settings.loss, guard)
+    code = load_own_code(config)
+    if saved:
+        warnings += [f"{change} since step {saved.progress.step:,}." for change in changed_code(code, saved)]
+    loss, loss_settings = plan_loss(config, code.get("loss.type"), guard)
+    if "loss.type" in code:
+        try_own_loss(loss, loss_settings.type, model, data, training.sequence_parallel_size > 1, guard)
+    own_optimizer, config = plan_optimizer(config, code.get("training.optim"), model, guard)
+    config = with_own_schedule(config, code.get(SCHEDULER), guard)
     checks.check_data_settings(data, guard)
     if config.stated("training.lr_multipliers"):
         checks.check_lr_multipliers(training.lr_multipliers, model, guard)
@@ -74,7 +81,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         seq_len,
         data.has_documents_apart,
         precision,
-        training.optim,
+        own_optimizer or training.optim,
         training.gradient_checkpointing,
         compiled,
         machine,
@@ -96,22 +103,26 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         derived["eval_on_start"] = bool(model.settings.pretrained)
     values = dict(config.settings.training) | derived
     resolved = ResolvedTraining.model_validate(values | {"cooldown_steps": None})  # it has become a schedule
+    if SCHEDULER in code:
+        try_own_schedule(code[SCHEDULER], resolved.max_steps)
     if saved:
-        branch.check_learning_rate(config, Schedule.of(dict(resolved)), saved, guard)
+        branch.check_learning_rate(config, schedule_for(resolved, code), saved, guard)
 
     allowed = tuple(sorted({*training.allow, *guard.lifted, *model_guard.lifted}))
     return Plan(
         machine=machine,
         model=model,
         loss=loss,
-        loss_settings=config.settings.loss,
+        loss_settings=loss_settings,
+        own_optimizer=own_optimizer,
+        code=MappingProxyType(code),
         data=data,
         start=start,
         training=resolved.model_copy(update={"allow": allowed}),
         zero=zero,
         defaults=defaults_to_keep(config, saved.defaults if saved else {}, not_from=[CONTEXT_ORIGIN]),
         tasks=tasks,
-        origins=_origins(config, values),
+        origins=dict.fromkeys((f"loss.{name}" for name, _ in loss_settings), DEFAULT) | _origins(config, values),
         stated=frozenset(filter(config.stated, config.sources)),
         given=MappingProxyType(config.given()),
         warnings=tuple(warnings),
@@ -160,7 +171,7 @@ def _precision(config: Config, model: ModelSpec, machine: Machine, saved: Traine
     return "fp32"
 
 
-def _origins(config: Config, training: dict[str, Any]) -> Mapping[str, str]:
+def _origins(config: Config, training: dict[str, Any]) -> dict[str, str]:
     """Where each setting came from, given the final values of the training settings."""
     origins = {key: config.origin(key) for key in config.settings.flat()}
     for name, given in config.settings.training:
@@ -168,7 +179,7 @@ def _origins(config: Config, training: dict[str, Any]) -> Mapping[str, str]:
             origins[f"training.{name}"] = DERIVED
     if config.settings.data.seq_len is None:
         origins["data.seq_len"] = DERIVED
-    return MappingProxyType(origins)
+    return origins
 
 
 def _batch_to_keep(saved: TrainerState | None, model: ModelSpec, start: Start) -> int | None:

@@ -13,6 +13,7 @@ from tinyds.config.resolve import DEFAULT, Config, with_values
 from tinyds.config.schema import ModelSettings
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
+from tinyds.core.user_code import UserCode, is_importable, is_instance, load_code, names_code
 from tinyds.data.manifest import Manifest
 from tinyds.data.packed import Corpus, PackedFolder, sequence_length
 from tinyds.models.checks import check_models_tokenizer
@@ -26,9 +27,8 @@ from tinyds.models.config import (
     recorded_config,
 )
 from tinyds.models.effects import ineffective
-from tinyds.models.files import check_class, needs_trust
+from tinyds.models.files import check_class
 from tinyds.models.own.build import OwnBuilder, config_class_of
-from tinyds.models.own.code import ModelCode, is_importable, load_code
 from tinyds.models.own.saved import code_of, registered_code
 from tinyds.models.pretrained import (
     StoredWeights,
@@ -44,7 +44,6 @@ from tinyds.models.spec import ModelSpec
 from tinyds.models.stock import StockBuilder
 from tinyds.optim.optimizer import algorithm_of
 from tinyds.runs.locate import locate_model
-from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.state import TrainerState
 from tinyds.storage.urls import is_storage_url, location_of
 from tinyds.tokenization.tokenizer import Tokenizer, is_overruled_beside
@@ -52,25 +51,6 @@ from tinyds.tokenization.tokenizer import Tokenizer, is_overruled_beside
 _IGNORED = "ignored-setting"
 
 CONTEXT_ORIGIN = "data.seq_len"
-
-
-def require_trust_in_a_record(config: Config, is_resumed: bool) -> None:
-    """Refuse to run code on the word of a run's config.yaml, since the run may be anybody's.
-
-    A run that you began yourself from that file, in a folder of your choice, goes on as it did.
-    """
-    model, sources = config.settings.model, config.sources
-    trust = sources.get("model.trust_remote_code")
-    if model.trust_remote_code and trust and not trust.is_record:
-        return
-    asking = [key for key in ("module", "trust_remote_code") if getattr(model, key) and f"model.{key}" in sources]
-    for record in filter(None, (sources[f"model.{key}"].record for key in asking)):
-        output_dir = RunFolder(config.settings.training.output_dir).path
-        is_chosen = config.stated("training.output_dir") and not sources["training.output_dir"].is_record
-        if not (is_resumed and is_chosen and location_of(output_dir.resolve()) != location_of(record.resolve().parent)):
-            raise UserError(
-                needs_trust(str(record), f"its own code, {model.module or model.pretrained or model.config}")
-            )
 
 
 def plan_model(
@@ -153,7 +133,7 @@ def _check_unused_weights(model: ModelSpec, source: str, data: Manifest, guard: 
             guard.warn(f"{about_unused(asked_for.module, source, dropped)}.")
 
 
-def _own_code(settings: ModelSettings, is_recorded: bool) -> ModelCode | None:
+def _own_code(settings: ModelSettings, is_recorded: bool) -> UserCode | None:
     """The user's code that makes the model, if there is any. `is_recorded` says that a stock model is being resumed."""
     if settings.module:
         return load_code(settings.module)
@@ -166,11 +146,13 @@ def _own_code(settings: ModelSettings, is_recorded: bool) -> ModelCode | None:
 def _own(
     config: Config,
     settings: ModelSettings,
-    code: ModelCode,
+    code: UserCode,
     data: PackedFolder,
     saved: TrainerState | None,
     guard: Guard,
 ) -> ModelSpec:
+    if is_instance(code.factory):
+        raise UserError(f"{code.reference} is a {type(code.factory).__name__}. Name a class, or a function.")
     settings = _settings_for(config_class_of(code.factory), settings, config)
     builder = OwnBuilder.of(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
@@ -193,8 +175,8 @@ def _own(
         guard.warn(f"the logits are not provably {settings.head_module}'s output, so the loss is not fused.")
     if not model.structure.blocks:
         problem, way_out = f"no blocks were found in {model.name}", "Name them with model.blocks_module"
-        algorithm = algorithm_of("matrix", config.settings.training.optim)
-        if algorithm.needs_whole_matrices:
+        optim = config.settings.training.optim
+        if not names_code(optim) and (algorithm := algorithm_of("matrix", optim)).needs_whole_matrices:
             problem += f", so {algorithm.__name__} has nothing to train"
             guard.refuse(_IGNORED, problem, f"{way_out}, or set training.optim=adamw")
         else:

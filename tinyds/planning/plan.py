@@ -4,7 +4,6 @@ Nothing in it is still to be decided. None means only that something is absent, 
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,17 @@ from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
 from tinyds.config.kept import KeptDefaults
 from tinyds.config.schema import LossSettings, ResolvedTraining
+from tinyds.core.user_code import UserCode, names_code
 from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
 from tinyds.data.tasks import EncodedTask
 from tinyds.engines.base import StepRules
 from tinyds.engines.layouts import Layout, layouts_of
 from tinyds.kernels.attention import Attention
-from tinyds.losses.base import Loss, total_loss
+from tinyds.losses.base import Loss
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
+from tinyds.optim.own import OwnOptimizer
 from tinyds.optim.schedule import Schedule
 from tinyds.planning.workload import Workload
 from tinyds.runs.state import Ancestor
@@ -74,6 +75,8 @@ class Plan:
     model: ModelSpec
     loss: Loss
     loss_settings: LossSettings
+    own_optimizer: OwnOptimizer | None
+    code: Mapping[str, UserCode]  # the user's own loss, optimizer and schedule, by `section.key`
     data: DataPlan
     start: Start
     training: ResolvedTraining
@@ -98,7 +101,7 @@ class Plan:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule.of(dict(self.training))
+        return schedule_for(self.training, self.code)
 
     @property
     def steps(self) -> int:
@@ -127,8 +130,7 @@ class Plan:
 
     @property
     def step_rules(self) -> StepRules:
-        loss = functools.partial(total_loss, self.loss)
-        return StepRules(loss, self.model.trained_roles, self.model.buffers, self.training)
+        return StepRules(self.loss, self.own_optimizer, self.model.trained_roles, self.model.buffers, self.training)
 
     @property
     def flops(self) -> int:
@@ -142,7 +144,7 @@ class Plan:
             self.data.seq_len,
             self.data.has_documents_apart,
             self.training.precision,
-            self.training.optim,
+            self.own_optimizer or self.training.optim,
             self.training.gradient_checkpointing,
             self.training.torch_compile,
             self.machine,
@@ -197,6 +199,11 @@ class Plan:
             "training": training,
         }
         return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}
+
+
+def schedule_for(training: ResolvedTraining, code: Mapping[str, UserCode]) -> Schedule:
+    is_own = names_code(training.lr_scheduler_type)  # a cooldown takes the place of the user's
+    return Schedule.of(dict(training), own_curve=code["training.lr_scheduler_type"].factory if is_own else None)
 
 
 def usable_context(model: ModelSpec, seq_len: int) -> int | None:

@@ -14,6 +14,7 @@ from tinyds.kernels import attention, attention_cuda, loss_cpu, loss_cuda
 from tinyds.kernels.sequence_parallel import heads_to_exchange
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.optimizer import Algorithm, algorithm_of
+from tinyds.optim.own import OwnOptimizer
 from tinyds.runtime.hardware import Machine
 
 LIBRARIES_BYTES = 450e6  # the process itself on a CPU, or the CUDA context and workspaces on a GPU
@@ -32,7 +33,7 @@ class Workload:
     seq_len: int
     has_documents_apart: bool
     precision: str
-    optim: str
+    optim: str | OwnOptimizer
     gradient_checkpointing: bool
     compiled: bool
     machine: Machine
@@ -49,12 +50,11 @@ class Workload:
     @cached_property
     def state(self) -> StateBytes:
         size, width = self.model.size, self.working_width
-        counts = self._values_by_algorithm.items()
         return StateBytes(
             width,
             weights=4 * size.parameters,
             gradient=4 * size.trained_parameters,
-            moments=sum(4 * len(algorithm.moments) * values for algorithm, values in counts),
+            moments=self._optimizer_bytes,
             working_weights=width * size.parameters,
             working_gradient=width * size.trained_parameters,
             outside_blocks=width * size.outside_blocks,
@@ -62,12 +62,18 @@ class Workload:
             on_gpu=self.on_gpu,
         )
 
+    @property
+    def _optimizer_bytes(self) -> int:
+        if isinstance(self.optim, OwnOptimizer):
+            return self.optim.state_bytes
+        return sum(4 * len(algorithm.moments) * values for algorithm, values in self._values_by_algorithm.items())
+
     @cached_property
     def _values_by_algorithm(self) -> Counter[type[Algorithm]]:
         """How many of the weights each of the optimizer's algorithms trains."""
         counts: Counter[type[Algorithm]] = Counter()
         for name, role in self.model.trained_roles.items():
-            counts[algorithm_of(role, self.optim)] += self.model.shapes[name].numel()
+            counts[algorithm_of(role, str(self.optim))] += self.model.shapes[name].numel()
         return counts
 
     def memory_bytes(self, layout: Layout, batch: Batch) -> int:
@@ -75,7 +81,9 @@ class Workload:
         state = self.state
         checkpoint = 0 if self.on_gpu else (state.weights + state.moments) / batch.ranks
         passing = max(self.activation_bytes(layout, batch), layout.last_exchange_bytes(state))
-        return int(LIBRARIES_BYTES + layout.state_bytes(state, batch) + passing + checkpoint)
+        has_owners = isinstance(self.optim, OwnOptimizer) and layout.shard_size > 1
+        owned = state.gradient / layout.shard_size if has_owners else 0  # each owner's whole copy of its parameters
+        return int(LIBRARIES_BYTES + layout.state_bytes(state, batch) + owned + passing + checkpoint)
 
     def activation_bytes(self, layout: Layout, batch: Batch) -> float:
         """What a rank keeps of a micro-batch for the backward pass, with the buffers of the loss or of that pass."""
@@ -161,8 +169,11 @@ class Workload:
 
     def _optimizer_exchanged_bytes(self, layout: Layout) -> float:
         """An algorithm that needs whole matrices, as Muon does, has an owner for each."""
-        counts = self._values_by_algorithm.items()
-        n_bytes = sum(4 * values for algorithm, values in counts if algorithm.needs_whole_matrices)
+        if isinstance(self.optim, OwnOptimizer):
+            n_bytes = self.state.gradient
+        else:
+            counts = self._values_by_algorithm.items()
+            n_bytes = sum(4 * values for algorithm, values in counts if algorithm.needs_whole_matrices)
         if layout.shard_size == 1:  # each owner sends its matrices to every rank of its node
             return others_share(self.machine.ranks_per_node) * n_bytes
         return 2 * others_share(layout.shard_size) * n_bytes / layout.shard_size  # each piece goes there, and back

@@ -128,7 +128,8 @@ class Checkpoint:
         Each tensor is memory-mapped, so a rank loads only the piece that it keeps.
         """
         unseen = set(parameters)
-        for name in (name for name in self._checksums() if name.endswith(".safetensors")):
+        files = [name for name in self._checksums() if name.endswith(".safetensors")]
+        for name in sorted(files, key=_is_optimizers):  # the weights first, since a changed shape is explained there
             with safe_open(self.path / name, "pt") as file:
                 keys = file.keys()
             for key in keys:

@@ -66,6 +66,9 @@ class TrainerState(BaseModel):
     behaviour: list[float] = []  # likewise: figures of what the untrained model computes
     shapes: dict[str, list[int]] = {}  # likewise: of each parameter that is trained
 
+    code: dict[str, str] = {}  # for the user's own loss, optimizer and schedule: a digest of the source, by setting
+    learning_rate: float | None = None  # of this step, for a schedule that only the user's code knows
+
     def model_changes(self, model: dict[str, Any]) -> list[str]:
         """Describe how `model` differs from the saved one. Of another architecture, only the type is named."""
         now = json.loads(json.dumps(model))  # as it would be stored, with text for keys and lists for tuples

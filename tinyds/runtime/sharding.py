@@ -7,7 +7,7 @@ A replica is a run of consecutive ranks whose pieces make up the whole model onc
 FSDP2 with shards inside each node, and all the ranks under ZeRO.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,13 +64,13 @@ class Sharding:
             # NCCL allocates its all-to-all buffers on first use. At the first save, the card may be too full for them.
             dist.all_to_all_single(*torch.zeros(2, world.size, device=world.device))
 
-    def balanced_owners(self) -> dict[str, int]:
-        """Give each parameter to a rank, largest first, so that all ranks get about the same number of bytes."""
-        loads = [0] * self.world.size
+    def balanced_owners(self, names: Iterable[str], ranks: range) -> dict[str, int]:
+        """Give each parameter to one of `ranks`, largest first, so that all get about the same number of bytes."""
+        loads = dict.fromkeys(ranks, 0)
         owners = {}
-        for name, piece in sorted(self.pieces.items(), key=lambda item: -item[1].shape.numel()):
-            owners[name] = loads.index(min(loads))
-            loads[owners[name]] += piece.shape.numel()
+        for name in sorted(names, key=lambda name: -self.pieces[name].shape.numel()):
+            owners[name] = min(ranks, key=loads.__getitem__)
+            loads[owners[name]] += self.pieces[name].shape.numel()
         return owners
 
     def collect(self, tensors: Sequence[Collected]) -> list[torch.Tensor]:

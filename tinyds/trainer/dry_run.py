@@ -101,5 +101,5 @@ def _dry_run(plan: Plan, device: torch.device) -> None:
     stream, seq_len = plan.data.corpus.train[0], plan.data.seq_len
     batcher = Batcher(sequences, seq_len, plan.data.mask_after, device)
     micro_batch = batcher.collate([stream.window(0, seq_len)] * sequences).to(device)
-    runner.to(device)(plan.step_rules.loss, *micro_batch).backward()
+    runner.to(device)(plan.loss.total, *micro_batch).backward()
     del engine_state

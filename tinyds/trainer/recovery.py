@@ -37,7 +37,7 @@ def way_back(plan: Plan, last_good_step: int) -> str:
     else:
         advice = "It has no checkpoint from before that. To start again"
     words = ["--config", location_of(run.config), *(f"{key}={shown(value)}" for key, value in settings.items())]
-    if not plan.model.is_stock or plan.model.settings.trust_remote_code:
+    if not plan.model.is_stock or plan.code or plan.model.settings.trust_remote_code:
         words.append("--trust-remote-code")
     return f"{advice}, run:\n  {_launcher(plan)} train {shlex.join(words)}"
 

@@ -1,13 +1,14 @@
 """Where a run goes on from, and whether it is still the same run."""
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from tinyds.config.schema import LEARNING_KEYS, LOSS_KEYS
+from tinyds.config.schema import LEARNING_KEYS
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
@@ -16,6 +17,7 @@ from tinyds.engines.base import Engine
 from tinyds.models.spec import ModelSpec
 from tinyds.optim.scaler import LossScale
 from tinyds.planning import branch
+from tinyds.planning.code import changed_code, code_named_in
 from tinyds.planning.model import changed_source_files
 from tinyds.planning.plan import DERIVED, Plan
 from tinyds.runs.checkpoint import Checkpoint
@@ -88,7 +90,7 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
     if not differences:
         return None
     run = RunFolder(plan.training.output_dir)
-    trust = " --trust-remote-code" if state.model.get("module") else ""
+    trust = " --trust-remote-code" if state.model.get("module") or code_named_in(state.settings) else ""
     its_settings = f" (--config {shlex.quote(location_of(run.config))}{trust} does)" if run.config.exists() else ""
     return (
         f"cannot resume {plan.training.resume_from_checkpoint or run.path} at step {state.progress.step:,}: "
@@ -123,6 +125,8 @@ def accepted_changes(plan: Plan, state: TrainerState) -> list[str]:
 def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: RunFolder, guard: Guard) -> None:
     """With no step left to take, refuse changes under which the run would have had other results."""
     before, now = dict(state.settings if state else folder.settings()), plan.as_settings()
+    if before:  # an argument of the loss may be stated on one side only
+        before, now = dict.fromkeys(_loss_of(now)) | before, dict.fromkeys(_loss_of(before)) | now
     keys = {
         *LEARNING_KEYS,
         "data.mask_documents",
@@ -131,6 +135,7 @@ def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: Run
         "model.init_overrides",
         *_FIXED,
         *_FIXED_BUT_FOR_A_BRANCH,
+        *_loss_of(now),
     }
     if plan.origins["training.precision"] != DERIVED:
         keys.add("training.precision")
@@ -140,12 +145,17 @@ def refuse_unapplied_changes(plan: Plan, state: TrainerState | None, folder: Run
     differences = changes({key: value for key, value in before.items() if key in keys}, now)
     if computes_something_else(plan.model, state) if state else _source_differs(plan.model, folder.final):
         differences.append(f"the code of {plan.model.name} has changed")
+    differences += changed_code(plan.code, state) if state else []
     if differences:
         guard.refuse(
             "unapplied-changes",
             f"{folder.path} has no step left to take, so these changes would have no effect: {'; '.join(differences)}",
             "Put them back, or choose another training.output_dir",
         )
+
+
+def _loss_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key.startswith("loss.") and value is not None}
 
 
 def _source_differs(model: ModelSpec, final: Path) -> bool:
@@ -176,6 +186,8 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
         source=plan.model.source_digests(),
         behaviour=list(plan.model.traits.behaviour),
         shapes=_own_shapes(plan),
+        code={key: code.digest() for key, code in plan.code.items()},
+        learning_rate=plan.schedule.learning_rate_at(progress.step),
     )
 
 
@@ -191,7 +203,8 @@ def carried_on(progress: Progress, plan: Plan, folder: RunFolder, checkpoint: Ch
         progress.saved_for_best.clear()
     now = plan.as_settings()
     has_other_data = plan.start.is_new_branch and plan.start.position.sample == 0
-    has_another_loss = checkpoint and changes({key: now[key] for key in LOSS_KEYS}, checkpoint.state().settings)
+    state = checkpoint.state() if checkpoint else None
+    has_another_loss = state and (_loss_of(now) != _loss_of(state.settings) or changed_code(plan.code, state))
     if has_other_data or (has_another_loss and not progress.loss_watch.has_diverged):  # so the losses are not alike
         progress.loss_watch = LossWatch(last_good_step=progress.step + 1)
         progress.unlogged_losses.clear()

@@ -191,8 +191,8 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
         loop.report.step_done(progress.step)
         loop.report.flush()
     progress.add_validation(progress.step, validation.get("capped", validation))
-    loss_of = functools.partial(batch_loss, loop.engine.inference, loop.engine.rules.loss)
-    progress.loss_watch.conclude(progress.step, lambda step: loss_of(loop.loader.batch(step)))
+    loss_of = functools.partial(batch_loss, loop.engine.inference, plan.loss.total)
+    progress.loss_watch.conclude(progress.step, lambda step: loss_of(loop.engine.counted(loop.loader.batch(step))))
     results = {
         "eval": validation,
         "test": loop.evaluator.final_results("test"),

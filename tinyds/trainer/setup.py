@@ -78,7 +78,7 @@ def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup 
         transforms.compile_blocks(adapter)
     if training.gradient_checkpointing:
         transforms.recompute_blocks(adapter, attention)
-    return LanguageModel(adapter, plan.model.traits.head, attention, training.torch_compile, sequence_group)
+    return LanguageModel(adapter, plan.model.traits, attention, training.torch_compile, sequence_group)
 
 
 def build_engine(plan: Plan, world: World) -> Engine:
@@ -211,5 +211,6 @@ def _recipe_digest(plan: Plan) -> str:
         {name: settings[f"training.{name}"] for name in _DIGESTED_SCHEDULE},
         {name: settings[f"training.{name}"] for name in _DIGESTED_OPTIMIZER},
         *({key: settings[key]} for key, earlier in LATER_SETTINGS.items() if settings[key] != earlier),
+        *(plan.loss_settings.model_extra or {}).items(),
     ]
     return hashlib.sha256(to_json(recipe).encode()).hexdigest()

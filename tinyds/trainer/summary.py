@@ -68,6 +68,7 @@ def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[s
         ("batch", f"{counted(batch.size, 'sequence')} of {plan.data.seq_len:,} tokens = {split}"),
         ("length", f"{counted(plan.steps, 'step')}, {run_tokens} tokens, {plan.epochs:,.2f} epochs"),
         ("optimizer", optimizer),
+        *([("loss", plan.loss_settings.type)] if plan.loss_settings.type != "cross_entropy" else []),
         ("output", plan.training.output_dir),
         *_cache_lines(plan),
     ]

@@ -149,9 +149,9 @@ class ZeroEngine(Engine):
             pieces[name] = Piece(self._shapes[name], start, partition.detach()[in_partition])
         return {name: pieces[name] for name in self._shapes}
 
-    def _restore_parameter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
-        super()._restore_parameter(name, moment, whole)
-        if moment is None and name in self._frozen:  # which `_publish_weights` does not reach
+    def _restore_parameter(self, name: str, whole: torch.Tensor) -> None:
+        super()._restore_parameter(name, whole)
+        if name in self._frozen:  # which `_publish_weights` does not reach
             parameter = self._runner.model.get_parameter(name)
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # it does nothing below stage 3
                 parameter.copy_(whole)
@@ -162,13 +162,13 @@ class ZeroEngine(Engine):
         self._internals.set_loss_scale(loss_scale)
         local = LocalGradients(self._runner.parameters(), self._accumulation_dtype)
         model, losses = self._runner.language_model, []
-        with model.one_step(batch.scored_share):
+        with model.one_step(batch.share):
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 if self._once_per_step and number < len(batch.micro_batches):
-                    loss = self._runner(self.rules.loss, *micro_batch) / self._tokens_per_rank(batch)
+                    loss = self._runner(self.rules.loss.total, *micro_batch) / self._count_per_rank(batch)
                     local.add(loss * loss_scale)
                 else:
-                    loss = self._deepspeed(self.rules.loss, *micro_batch) / self._tokens_per_rank(batch)
+                    loss = self._deepspeed(self.rules.loss.total, *micro_batch) / self._count_per_rank(batch)
                     with local.joined_to(loss) as joined:
                         self._deepspeed.backward(joined, scale_wrt_gas=False)
                     self._deepspeed.step()  # does nothing until the last micro-batch

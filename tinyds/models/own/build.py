@@ -18,11 +18,11 @@ from transformers import PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
+from tinyds.core.user_code import Factory, UserCode, imports_being_run, users_traceback
 from tinyds.data.manifest import Manifest
 from tinyds.models.adapter import Model, ModelAdapter
 from tinyds.models.config import ModelConfig, converted, fields_of, model_config
 from tinyds.models.files import config_file_of
-from tinyds.models.own.code import Factory, ModelCode, imports_being_run, users_traceback
 from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in
 from tinyds.models.own.structure import adapt_own
 from tinyds.models.parameters import saved_buffers, trained_parameters
@@ -39,14 +39,14 @@ class OwnBuilder(Builder):
     """All that it takes to build the same model again."""
 
     settings: ModelSettings
-    code: ModelCode
+    code: UserCode
     config: ModelConfig | None  # for a subclass of PreTrainedModel
     arguments: Mapping[str, Any]  # for anything else
     seed: int
     is_stock = False
 
     @classmethod
-    def of(cls, settings: ModelSettings, code: ModelCode, data: Manifest, seed: int) -> "OwnBuilder":
+    def of(cls, settings: ModelSettings, code: UserCode, data: Manifest, seed: int) -> "OwnBuilder":
         """Turn the settings into the config or the arguments that the code takes."""
         for name in ("tied_layers", "init_overrides"):
             if getattr(settings, name):
@@ -142,7 +142,7 @@ def config_class_of(factory: Any) -> Any:
     return factory.config_class if is_pretrained_model else None
 
 
-def arguments_for(code: ModelCode, stated: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+def arguments_for(code: UserCode, stated: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """Check the stated keyword arguments, give them their declared types, and add `vocab_size` if that is taken."""
     parameters = _parameters(_dataclass_taken_by(code.factory) or code.factory)
     named = {

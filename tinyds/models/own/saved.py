@@ -9,8 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.files import inside
+from tinyds.core.user_code import UserCode, load_code, reference_to
 from tinyds.models.files import config_file_of, needs_trust, own_class_of
-from tinyds.models.own.code import ModelCode, load_code, reference_to
 
 RECORD_KEY = "tinyds_module"  # in config.json
 
@@ -33,7 +33,7 @@ def record_in(source: str) -> ModuleRecord | None:
         raise UserError(f"the config.json of {source} has a damaged {RECORD_KEY}: {first_line(error)}.") from error
 
 
-def registered_code(model_type: Any) -> ModelCode | None:
+def registered_code(model_type: Any) -> UserCode | None:
     """The class that this program has registered with AutoModelForCausalLM for a model type, if it has."""
     kind = CONFIG_MAPPING._extra_content.get(model_type) if isinstance(model_type, str) else None
     factory = MODEL_FOR_CAUSAL_LM_MAPPING._extra_content.get(kind)
@@ -43,7 +43,7 @@ def registered_code(model_type: Any) -> ModelCode | None:
     return load_code(reference_to(factory))
 
 
-def code_of(source: str, trusted: bool) -> ModelCode | None:
+def code_of(source: str, trusted: bool) -> UserCode | None:
     """The code of the model that a config file, a folder or a Hub repository describes. None for a stock model."""
     model_type = config_file_of(source).get("model_type")
     if registered := registered_code(model_type):

@@ -1,6 +1,6 @@
-"""Imports the class or function that makes a user's model, and finds the source files that it needs.
+"""Imports a user's class or function, such as a model or a loss, and finds the source files that it needs.
 
-Those files go into its checkpoints, so no other may be among them.
+A model's files go into its checkpoints, so no other may be among them.
 """
 
 import ast
@@ -15,7 +15,8 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,14 @@ from tinyds.core.errors import TinydsError, UserError, did_you_mean
 
 Factory = Callable[..., Any]
 
+MODEL = "model.module"
+
 _loadings = itertools.count()
-_given: dict[tuple[str, str], Factory] = {}  # what `train(model=...)` was given, by name and digest of its source
+_given: dict[tuple[str, str, str], Factory] = {}  # what `train` was given, by setting, name and digest of its source
 _being_imported: list[str] = []
-_last_import = contextlib.ExitStack()  # undoes it
+_last_imports: dict[str, contextlib.ExitStack] = defaultdict(contextlib.ExitStack)  # undoes each setting's
 
-
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 _PRESETS = "tinyds/presets/"  # a model there is found wherever tinyds is installed, and is saved as a user's would be
 _imports_run: set[tuple[str, int]] = set()  # the file and the line of each import that a model has been seen to run
 
@@ -110,12 +112,26 @@ def _statements_that_run(tree: ast.Module, path: Path) -> Iterator[ast.AST]:
 
 
 @dataclass(frozen=True)
-class ModelCode:
+class UserCode:
     factory: Factory
     reference: str  # FILE.py:NAME or package.module:NAME, as it is found from a folder that holds `files`
     files: Mapping[str, bytes]  # by relative path. An installed package has none
     first_file: Path | None = None
     root: Path = Path()  # that `files` are relative to
+    is_given: bool = False  # as an object, by the program that is running
+
+    def digest(self) -> str:
+        """A digest of the source. A program's file changes for other reasons too, so there only the object counts."""
+        if not self.is_given:
+            return f"files:{_digest(self.loaded_files())}"
+        source = ""
+        with contextlib.suppress(OSError, TypeError):  # it was typed at a prompt
+            source = inspect.getsource(_definition_of(self.factory))
+        return f"object:{_digest({'': source.encode()})}"
+
+    def has_changed_since(self, digest: str) -> bool:
+        now = self.digest()
+        return now != digest and now.partition(":")[0] == digest.partition(":")[0]
 
     def loaded_files(self) -> dict[str, bytes]:
         """Those of `files` that importing or running the model has loaded so far. The others may hold anything."""
@@ -123,44 +139,50 @@ class ModelCode:
         return {name: content for name, content in self.files.items() if name in needed}
 
 
-def load_code(reference: str, folder: Path | None = None) -> ModelCode:
-    """Run the code that `reference` names, which is relative to `folder`, or else to the working directory."""
+def names_code(value: Any) -> bool:
+    """Whether a setting's value is FILE.py:NAME or package.module:NAME, and not the name of something built in."""
+    return isinstance(value, str) and ":" in value
+
+
+def load_code(reference: str, folder: Path | None = None, setting: str = MODEL) -> UserCode:
+    """Run the code that `setting` names as `reference`, which is relative to `folder` or the working directory."""
     location, _, name = reference.rpartition(":")
     if not location or not name:
-        raise UserError(f"model.module cannot be {reference}: write FILE.py:NAME, or package.module:NAME.")
+        raise UserError(f"{setting} cannot be {reference}: write FILE.py:NAME, or package.module:NAME.")
     base = _PACKAGE.parent if location.startswith(_PRESETS) else (folder or Path()).absolute()
     is_file = location.endswith(".py")
     path: Path | None
     if is_file:
         path = base / Path(location).expanduser()
         if not path.is_file():
-            raise UserError(f"model.module names {location}, and there is no such file. Check the path.")
+            raise UserError(f"{setting} names {location}, and there is no such file. Check the path.")
         root, location = path.parent, path.name
     else:
         root, path = _find_module(location, base)
     files = source_files(path, root) if path else {}
-    factory = _given.get((name, _digest(files)))
-    if factory is None and not is_importable(reference):
+    if (setting, name, _digest(files)) in _given:
+        return UserCode(_given[setting, name, _digest(files)], f"{location}:{name}", files, path, root, is_given=True)
+    if not is_importable(reference):
         raise UserError(f"{name} was not defined at the top level of a file, so only its own program can build it.")
-    if factory is None:
-        with users_traceback(f"importing {location}"), imports_being_run():
-            _being_imported.append(location)
-            try:
-                module = _import(location, root, is_file)
-            finally:
-                _being_imported.pop()
-        factory = _attribute(module, name, location)
-    return ModelCode(factory, f"{location}:{name}", files, path, root)
+    with users_traceback(f"importing {location}"), imports_being_run():
+        _being_imported.append(location)
+        try:
+            module = _import(location, root, is_file, _last_imports[setting])
+        finally:
+            _being_imported.pop()
+    return UserCode(_attribute(module, name, location), f"{location}:{name}", files, path, root)
 
 
-def reference_to(factory: Factory) -> str:
-    """The model.module that stands for a class or a function. In this process it gives that very object."""
-    named = factory.func if isinstance(factory, functools.partial) else factory
-    if not (inspect.isclass(named) or inspect.isroutine(named)):
-        raise UserError(
-            f"`model` must be a class or a function that builds the model, not a {type(factory).__name__}. Every rank "
-            "builds its own, under the run's seed."
-        )
+def _definition_of(given: Factory) -> Any:
+    """The class or function that an object is, or else is a partial or an instance of."""
+    if isinstance(given, functools.partial):
+        return _definition_of(given.func)
+    return given if inspect.isclass(given) or inspect.isroutine(given) else type(given)
+
+
+def reference_to(factory: Factory, setting: str = MODEL) -> str:
+    """The value of `setting` that stands for a callable. In this process it gives that very object."""
+    named = _definition_of(factory)
     module = sys.modules.get(named.__module__)
     path = Path(getattr(module, "__file__", None) or "")
     if path.is_file() and not _is_installed(path) and not getattr(module, "__package__", None):
@@ -169,18 +191,20 @@ def reference_to(factory: Factory) -> str:
         location = named.__module__
         root, source = _find_module(location, Path().absolute())
         files = source_files(source, root) if source else {}
-    name = named.__qualname__ if named is factory else f"<partial {named.__qualname__}>"
-    _given[name, _digest(files)] = factory
+    name = named.__qualname__
+    if named is not factory:
+        name = f"<{'partial' if isinstance(factory, functools.partial) else 'instance of'} {name}>"
+    _given[setting, name, _digest(files)] = factory
     return f"{location}:{name}"
 
 
-def settings_for(factory: Factory) -> dict[str, Any]:
-    """The model settings that stand for a class or a function. A partial's plain keywords are settings too."""
-    if isinstance(factory, functools.partial) and not factory.args:
-        keywords = {f"model.{name}": value for name, value in factory.keywords.items()}
+def settings_for(factory: Factory, setting: str, prefix: str | None) -> dict[str, Any]:
+    """The settings that stand for a callable. A partial's plain keywords are settings too, if they have a `prefix`."""
+    if prefix and isinstance(factory, functools.partial) and not factory.args:
+        keywords = {f"{prefix}{name}": value for name, value in factory.keywords.items()}
         if all(isinstance(value, int | float | str | None) for value in keywords.values()):
-            return settings_for(factory.func) | keywords
-    return {"model.module": reference_to(factory)}
+            return settings_for(factory.func, setting, prefix) | keywords
+    return {setting: reference_to(factory, setting)}
 
 
 def is_importable(reference: str) -> bool:
@@ -191,7 +215,7 @@ def is_importable(reference: str) -> bool:
 def refuse_if_importing() -> None:
     if _being_imported:
         raise UserError(
-            f"{_being_imported[-1]} starts training when it is imported for its model. Put that call under "
+            f"{_being_imported[-1]} starts training when tinyds imports it. Put that call under "
             '`if __name__ == "__main__":`.'
         )
 
@@ -228,12 +252,12 @@ def _is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(_PACKAGE)
 
 
-def _import(location: str, root: Path, is_file: bool) -> types.ModuleType:
-    """Import afresh, because the last model's files may have had the same names, or may since have changed."""
-    _last_import.close()
+def _import(location: str, root: Path, is_file: bool, last_import: contextlib.ExitStack) -> types.ModuleType:
+    """Import afresh, because the last run's files may have had the same names, or may since have changed."""
+    last_import.close()
     known = set(sys.modules)
     sys.path.insert(0, str(root))  # it stays, for imports inside the model's methods
-    _last_import.callback(_forget, root, known)
+    last_import.callback(_forget, root, known)
     importlib.invalidate_caches()
     if is_file:  # the folder becomes a package, so that relative imports work and the file may have any name
         package = types.ModuleType(f"tinyds_model_{next(_loadings)}")
@@ -263,10 +287,29 @@ def _attribute(module: types.ModuleType, name: str, location: str) -> Factory:
     except AttributeError:
         callables = [each for each, value in vars(module).items() if callable(value)]
         raise UserError(f"{location} defines no {name}.{did_you_mean(name, callables)}") from None
-    if not (inspect.isclass(factory) or inspect.isroutine(factory) or isinstance(factory, functools.partial)):
+    if not callable(factory):
         raise UserError(f"{name} in {location} is a {type(factory).__name__}. Name a class, or a function.")
     return factory
 
 
 def _digest(files: Mapping[str, bytes]) -> str:
     return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+
+
+def is_instance(factory: Any) -> bool:
+    """Whether this is an object that has been built already, and not a class or a function that builds one."""
+    inner = factory.func if isinstance(factory, functools.partial) else factory
+    return not (inspect.isclass(inner) or inspect.isroutine(inner))
+
+
+def parameters_of(factory: Factory) -> Mapping[str, inspect.Parameter]:
+    with contextlib.suppress(NameError):  # an annotation that names something imported only for type checkers
+        return inspect.signature(factory, eval_str=True).parameters
+    return inspect.signature(factory).parameters
+
+
+def by_keyword(parameters: Iterable[inspect.Parameter]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The parameters that have names, and whether any other keyword is taken too."""
+    listed = list(parameters)
+    named = {each.name: each for each in listed if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    return named, any(each.kind == each.VAR_KEYWORD for each in listed)

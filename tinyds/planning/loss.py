@@ -1,0 +1,173 @@
+"""From the loss settings to the loss of a plan, and the trial that a user's own loss must pass."""
+
+import dataclasses
+import functools
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tinyds.config.layer import suggestion
+from tinyds.config.resolve import Config
+from tinyds.config.schema import LossSettings
+from tinyds.core.allow import Guard
+from tinyds.core.errors import UserError, did_you_mean
+from tinyds.core.user_code import Factory, UserCode, by_keyword, parameters_of, users_traceback
+from tinyds.data.loader import IGNORED, MicroBatch
+from tinyds.kernels.attention import Attention
+from tinyds.losses.base import Loss
+from tinyds.models.config import converted
+from tinyds.models.language_model import Batch, LanguageModel, Output
+from tinyds.models.probe import TOKENS, random_tokens
+from tinyds.models.spec import ModelSpec
+from tinyds.planning.plan import DataPlan
+
+_TRIAL_ROWS = 4
+
+
+def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss, LossSettings]:
+    """The loss that `loss.type` names, and its settings with the function's own defaults filled in."""
+    settings = config.settings.loss
+    function = code.factory if code else pkgutil.resolve_name(f"tinyds.losses.{settings.type}:{settings.type}")
+    is_class = inspect.isclass(function)
+    parameters = list(parameters_of(function.forward if isinstance(function, nn.Module) else function).values())
+    if not is_class and len(parameters) < 2:
+        raise UserError(f"the loss {settings.type} must take the model and a batch, as in `def loss(model, batch)`.")
+    if is_class and function.__init__ is nn.Module.__init__:  # whose signature takes anything, and whose code nothing
+        parameters = []
+    named, takes_any = by_keyword(parameters if is_class else parameters[2:])
+
+    arguments = _stated_arguments(config, named, takes_any, guard)
+    defaults = {name: each.default for name, each in named.items() if name not in arguments}
+    for name, default in defaults.items():
+        if default is inspect.Parameter.empty:
+            raise UserError(f"the loss {settings.type} needs the argument {name}. Add loss.{name}=VALUE.")
+    recorded = {name: value for name, value in defaults.items() if type(value) in (bool, int, float, str)}
+    resolved = settings.model_copy(update=recorded | arguments)
+    if is_class:
+        with users_traceback(f"building the loss {settings.type}"):
+            function, arguments = function(**arguments), {}
+    _refuse_parameters(function, settings.type)
+    return Loss(functools.partial(function, **arguments), getattr(function, "count", None)), resolved
+
+
+def _stated_arguments(
+    config: Config, named: Mapping[str, inspect.Parameter], takes_any: bool, guard: Guard
+) -> dict[str, Any]:
+    settings, arguments = config.settings.loss, {}
+    for name, value in settings:
+        field = LossSettings.model_fields.get(name)
+        is_default = field is not None and value == field.default
+        if name == "type" or (is_default and (value is None or name not in named or not config.stated(f"loss.{name}"))):
+            continue
+        if name in named:
+            arguments[name] = converted(value, named[name].annotation)
+        elif takes_any:
+            arguments[name] = value
+        elif field:
+            guard.refuse("ignored-setting", f"loss.{name} has no effect on the loss {settings.type}", "Remove it")
+        else:
+            hint = did_you_mean(name, named) or suggestion(name)
+            raise UserError(f"loss.{name} is not an argument of the loss {settings.type}.{hint}")
+    return arguments
+
+
+def _refuse_parameters(function: Factory, name: str) -> None:
+    held = [function, *getattr(function, "__dict__", {}).values()]
+    parameters = [each for each in held if isinstance(each, nn.Parameter)]
+    parameters += [parameter for each in held if isinstance(each, nn.Module) for parameter in each.parameters()]
+    if any(parameter.requires_grad for parameter in parameters):
+        raise UserError(f"the loss {name} has parameters, which would not be trained. Put them in your model.")
+
+
+def try_own_loss(loss: Loss, name: str, spec: ModelSpec, data: DataPlan, splits_sequences: bool, guard: Guard) -> None:
+    """Run a loss on a few tokens, whole and in parts. Refuse it if the parts do not add up to the whole."""
+    vocabulary = data.corpus.primary.manifest.vocab_size
+    batch = _trial_batch(vocabulary, min(TOKENS, data.seq_len), data)
+    with spec.probing(vocabulary, data.seq_len) as adapter, users_traceback(f"the loss {name}"):
+        adapter.module.eval()
+        attention = Attention(torch.device("cpu"), "fp32", compiled=False, sparse=spec.traits.sparse_attention)
+        model = LanguageModel(adapter, spec.traits, attention)
+        with attention.kernels():
+            whole = _results(loss, model, batch)
+            rows = [_results(loss, model, _cut(batch, slice(row, row + 1), slice(None))) for row in range(_TRIAL_ROWS)]
+            halves = [_results(loss, *each) for each in _halves(model, batch)] if splits_sequences else []
+
+    if not whole["the loss"].requires_grad:
+        raise UserError(f"the loss {name} has no gradient. Look for a detach or a no_grad.")
+    if not whole["the loss"].isfinite().all():
+        raise UserError(f"the loss {name} is not finite on a trial batch of random tokens.")
+    if different := _first_difference(whole, rows, dimension=0):
+        guard.refuse(
+            "rank-dependent",
+            f"in {name}, {different} depends on how the batch is split, so the run would depend on the micro-batch and "
+            "the number of ranks",
+            "Compute each sequence's values from that sequence alone, with no mean or count over the batch",
+        )
+    if halves and (different := _first_difference(whole, halves, dimension=1)):
+        raise UserError(
+            f"in {name}, {different} depends on the rest of each sequence, which training.sequence_parallel_size "
+            "gives to other ranks. Set that to 1."
+        )
+
+
+def _trial_batch(vocabulary: int, length: int, data: DataPlan) -> MicroBatch:
+    """Random tokens. As in the data, each row may have two documents, and its own number of unscored tokens."""
+    windows_BT = random_tokens(vocabulary, length + 1, _TRIAL_ROWS)
+    targets_BT = windows_BT[:, 1:].clone()
+    if any(folder.is_chat for folder in data.corpus.folders):
+        for row in range(_TRIAL_ROWS):
+            targets_BT[row, : min(row + 1, length - 1)] = IGNORED
+    positions_BT = np.tile(np.arange(length) % (length // 2 + 1), (_TRIAL_ROWS, 1))
+    return MicroBatch(windows_BT[:, :-1].clone(), targets_BT, positions_BT if data.has_documents_apart else None)
+
+
+def _cut(batch: MicroBatch, rows: slice, columns: slice) -> MicroBatch:
+    positions_BT = None if batch.positions_BT is None else batch.positions_BT[rows, columns]
+    return MicroBatch(batch.inputs_BT[rows, columns], batch.targets_BT[rows, columns], positions_BT)
+
+
+class _SomeColumns:
+    """Stands in for a model on a rank that has only some columns of a batch. It runs the whole, and cuts the output."""
+
+    def __init__(self, model: LanguageModel, whole: MicroBatch, columns: slice) -> None:
+        self._model = model
+        self._whole = whole
+        self._columns = columns
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, batch: Batch) -> Output:
+        output = self._model(self._whole)
+        tensors = {name: value for name, value in vars(output).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(output, **{name: value[:, self._columns] for name, value in tensors.items()})
+
+
+def _halves(model: LanguageModel, batch: MicroBatch) -> list[tuple[Any, MicroBatch]]:
+    middle = batch.inputs_BT.size(1) // 2
+    halves = (slice(middle), slice(middle, None))
+    return [(_SomeColumns(model, batch, columns), _cut(batch, slice(None), columns)) for columns in halves]
+
+
+def _results(loss: Loss, model: LanguageModel, batch: MicroBatch) -> dict[str, Tensor]:
+    values, terms = loss.values(model, batch)
+    named = {f"the term {name}": term for name, term in terms.items()}
+    return {"the loss": values, "the count": loss.count(batch).float()} | named
+
+
+def _first_difference(whole: Mapping[str, Tensor], parts: list[dict[str, Tensor]], dimension: int) -> str | None:
+    """The first result that the parts do not add up to. Values for each token are joined along `dimension`."""
+    if any(part.keys() != whole.keys() for part in parts):
+        return "the set of named terms"
+    for name, expected in whole.items():
+        pieces = [part[name].detach() for part in parts]
+        actual = torch.cat(pieces, dimension) if expected.ndim else torch.stack(pieces).sum()
+        tolerance = 1e-4 * expected.detach().abs().max().nan_to_num().item() + 1e-6
+        if not torch.allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=True):
+            return name
+    return None
