@@ -328,6 +328,8 @@ def export(
     gguf_type: Annotated[
         str | None, Flag("write model.gguf in this type (default: that of --dtype)", choices=tuple(GGUF_TYPES))
     ] = None,
+    adapter: Annotated[bool, Flag("write only the run's LoRA matrices, as a folder that peft opens")] = False,
+    average: Annotated[int | None, Flag("write the mean of the run's last N checkpoints", "N")] = None,
     best: Best = False,
     trust_remote_code: Trust = False,
     push: Annotated[str | None, Flag("upload the folder to this Hub repository", "REPO")] = None,
@@ -341,6 +343,13 @@ def export(
         raise UserError(f"{option('gguf_type')} must be one of {', '.join(GGUF_TYPES)}, not {gguf_type}.")
     if not isinstance(gguf, bool):
         raise UserError(f"{option('gguf')} is True or False. Give {gguf} as {option('gguf_type')} instead.")
+    if average is not None and (type(average) is not int or average < 1):
+        raise UserError(f"{option('average')} is a number of checkpoints, of at least 1, and cannot be {average}.")
+    if average and best:
+        raise UserError(f"{option('average')} and {option('best')} each choose the checkpoints. Keep one.")
+    for name, is_given in {"average": average, "gguf": gguf or gguf_type, "pth": pth}.items():
+        if adapter and is_given:
+            raise UserError(f"{option(name)} is for a whole model, so it cannot go with {option('adapter')}.")
     dtype = DTYPE_NAMES.get(dtype, dtype)
     if gguf and not gguf_type:
         gguf_type = next(name for name, implied_by in GGUF_TYPES.items() if implied_by == dtype)
@@ -351,11 +360,15 @@ def export(
 
         guard = Guard(allow, warn)
         repository = hub.writable_repository(push, private=not public) if push else None
-        source = exporting.export(model, folder, guard, dtype, pth, best, trust_remote_code, gguf_type, bool(push))
+        source = exporting.export(
+            model, folder, guard, dtype, pth, best, trust_remote_code, gguf_type, bool(push), adapter, average
+        )
         say(f"Exported to {folder}, from {source}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
         if repository:
             again = [str(model), *(["--best"] if best else []), "--dtype", dtype, *(["--pth"] if pth else [])]
             again += ["--gguf-type", gguf_type] if gguf_type else []
+            again += ["--adapter"] if adapter else []
+            again += ["--average", str(average)] if average else []
             again += ["--trust-remote-code"] if trust_remote_code else []
             hub.push(folder, repository, not public, again, guard)
     return folder

@@ -29,6 +29,14 @@ LATER_SETTINGS = {
     "loss.z_loss": 0.0,
     "training.lr_multipliers": {},
     "training.optim_args": {},
+    "loss.teacher": None,
+    "loss.temperature": None,
+    "loss.alpha": None,
+    "model.freeze": [],
+    "lora.rank": None,
+    "lora.alpha": 8.0,
+    "lora.dropout": 0.0,
+    "lora.target_modules": [],
 }
 _FIRST_TOKENIZER_KEYS = {
     *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),

@@ -56,6 +56,7 @@ def figures_of(plan: Plan, training: TrainingSettings) -> dict[str, Any]:
         "trained_parameters": size.trained_parameters,
         "active_parameters": size.active_parameters,
         "non_embedding_parameters": size.non_embedding_parameters,
+        "teacher_parameters": plan.teacher.size.parameters if plan.teacher else 0,
         "world_size": plan.batch.ranks,
         "global_batch_size": plan.batch.size,
         "per_device_train_batch_size": plan.batch.micro,
@@ -83,7 +84,7 @@ def show(plan: Plan, figures: dict[str, Any], more_facts: list[tuple[str, str]])
     settings = [
         (key, shown(setting["value"]), setting["from"])
         for key, setting in figures["settings"].items()
-        if setting["value"] not in (None, {})
+        if setting["value"] not in (None, {}) and (plan.lora.rank or not key.startswith("lora."))
     ]
     console.show_table(("setting", "value", "from"), settings)
     console.say()

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from tinyds import migrations
 from tinyds.config import depth
+from tinyds.config.bare_weights import has_config
 from tinyds.config.ds_config.file import DsConfig
 from tinyds.config.ds_config.keys import KeyReview, differences, untranslated
 from tinyds.config.ds_config.translate import layers_of, minimum_ratios
@@ -43,7 +44,11 @@ _ACCUMULATION = "training.gradient_accumulation_steps"
 BATCH_KEYS = (_GLOBAL_BATCH, _MICRO_BATCH, _ACCUMULATION)
 _ACTIVATION_KEYS = {f"model.{name}" for name in ACTIVATION_FIELDS}
 _ROPE_KEYS = ("model.rope_parameters", "model.rope_scaling")
-_CODE_KEYS = ("model.module", "model.blocks_module", "model.head_module", "model.trust_remote_code")
+# These stay when a later layer names another model.
+_NOT_OF_THE_SHAPE = (
+    *("model.module", "model.blocks_module", "model.head_module", "model.init_method", "model.trust_remote_code"),
+    "model.freeze",
+)
 # Where a run publishes is its own affair: a branch would replace its parent's model.
 _NOT_INHERITED = ("training.push_to_hub", "training.hub_model_id", "training.hub_private_repo")
 
@@ -282,7 +287,10 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
     """The keys of the lower layers to which this layer's are alternatives."""
     given = {key for key, value in layer.values.items() if value is not None}
     changed = {key for key in given if key not in sources or sources[key].values[key] != layer.values[key]}
-    if {"model.config", "model.pretrained"} <= given:
+    described_by = {key for key in ("model.config", "model.pretrained") if key in given}
+    if "model.pretrained" in given and not has_config(str(layer.values["model.pretrained"])):
+        described_by.remove("model.pretrained")
+    if len(described_by) > 1:
         raise UserError(f"{layer.origin} sets both model.config and model.pretrained. Keep one.")
 
     has_a_presets_class = _MODULE in sources and not sources[_MODULE].stated
@@ -302,9 +310,9 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
         displaced.add("model.rope_theta")
     if _DEPTH in changed:
         displaced.update(depth.SHAPE_KEYS)
-    if given & {"model.config", "model.pretrained"} or "model.model_type" in changed:
-        displaced.update(key for key in sources if key.startswith("model.") and key not in _CODE_KEYS)
-    if has_a_presets_class and given & {"model.model_type", "model.config", "model.pretrained"}:
+    if described_by or "model.model_type" in changed:
+        displaced.update(key for key in sources if key.startswith("model.") and key not in _NOT_OF_THE_SHAPE)
+    if has_a_presets_class and (described_by or "model.model_type" in given):
         of_the_class = (key for key in sources if key.startswith(("model.", "training.lr_multipliers")))
         displaced.update(key for key in of_the_class if not sources[key].stated)
     return displaced & sources.keys()

@@ -131,7 +131,9 @@ class ModelSettings(_Section):
     config: Local | None = None
     """The model's description: a transformers config.json, its folder or Hub name, or an Archai architecture."""
     pretrained: Location | None = None
-    """A folder or Hub name whose weights the run starts from."""
+    """A folder or Hub name whose weights the run starts from, or a .pt, .pth or .safetensors file."""
+    freeze: Names = ()
+    """Parameters that are not trained, by name, with shell patterns, such as ["model.layers.0.*"]."""
     module: Name | None = None
     """Your own class or function, as FILE.py:NAME or package.module:NAME. Other model keys are its arguments."""
     blocks_module: Name | None = None
@@ -156,6 +158,17 @@ class ModelSettings(_Section):
     """The tokenizer that you expect; data packed with another is refused."""
 
 
+class LoraSettings(_Section):
+    rank: Count | None = None
+    """Freeze model.pretrained, and train LoRA's matrices of this rank beside its layers."""
+    alpha: Positive = 8.0
+    """What they add to a layer's output is scaled by alpha / rank."""
+    dropout: Beta = 0.0
+    """The dropout on their input."""
+    target_modules: Names = ()
+    """The layers, by the ends of their names, such as [q_proj, v_proj]. Unset: every linear layer of the blocks."""
+
+
 class DataSettings(_Section):
     path: DataPath = "data/packed"
     """A packed folder or its URL, or a mapping of those to weights."""
@@ -170,10 +183,16 @@ class DataSettings(_Section):
 class LossSettings(_Section):
     model_config = ConfigDict(extra="allow")  # the rest are arguments of the user's own loss; losses/ checks them
 
-    type: Annotated[Literal["cross_entropy"], *_OrOwnCode] = "cross_entropy"
+    type: Annotated[Literal["cross_entropy", "distill"], *_OrOwnCode] = "cross_entropy"
     """What training minimizes, or your own as FILE.py:NAME. Other loss keys are its arguments."""
     z_loss: NonNegative = 0.0
     """The weight of a z-loss, the mean squared log-partition, which keeps the logits small. PaLM used 1e-4."""
+    teacher: Location | None = None
+    """The model that distill learns from: a run, a folder or a Hub name, with the same tokenizer."""
+    temperature: Positive | None = None
+    """For distill, both models' logits are divided by this, T. Unset: 1."""
+    alpha: NonNegative | None = None
+    """distill minimizes alpha x T^2 x KL(teacher, student) + (1 - alpha) x cross-entropy. Unset: 1."""
 
 
 class _LengthAndBatchSettings(_Section):
@@ -349,6 +368,7 @@ class ResolvedTraining(TrainingSettings):
 
 class Settings(_Section):
     model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
     loss: LossSettings = LossSettings()
     training: TrainingSettings = TrainingSettings()
@@ -370,10 +390,13 @@ CODE_KEYS = {
     "training.optim": "training.optim_args.",
     "training.lr_scheduler_type": None,
 }
+TUNING_KEYS = ("model.freeze", "lora.rank", "lora.alpha", "lora.target_modules")  # these decide what a checkpoint holds
 LOSS_KEYS = tuple(f"loss.{name}" for name in LossSettings.model_fields)
 # With the model, the data and the batch, these decide what a run learns. A cooldown becomes a schedule and a length.
 LEARNING_KEYS = (
     *LOSS_KEYS,
+    *TUNING_KEYS,
+    "lora.dropout",
     *training_keys(OptimizerSettings),
     *(key for key in training_keys(ScheduleSettings) if key != "training.cooldown_steps"),
     "training.max_steps",

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -77,6 +77,7 @@ class StepRules:
     loss: Loss
     own_optimizer: OwnOptimizer | None
     roles: Mapping[str, str]  # each trained parameter's, which decides its group in the optimizer
+    in_base: frozenset[str]  # the frozen parameters that are never saved, and so need no piece in fp32
     buffers: tuple[str, ...]  # those that are saved
     settings: ResolvedTraining
 
@@ -109,11 +110,15 @@ class Engine(ABC):
 
     @abstractmethod
     def _pieces(self) -> dict[str, Piece]:
-        """This rank's piece of each parameter, as a view of the storage that the library uses now."""
+        """This rank's piece of each saved parameter, as a view of the storage that the library uses now."""
 
     @abstractmethod
     def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
         """Accumulate, reduce, unscale and clip the gradients, and update the weights if they are finite."""
+
+    @abstractmethod
+    def _fill(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        """Give a frozen parameter its value, in whatever form the library holds it."""
 
     def _publish_weights(self) -> None:  # noqa: B027 (only ZeRO has one)
         """Bring any working copy of the weights up to date, after the pieces were written to."""
@@ -175,9 +180,7 @@ class Engine(ABC):
             for (name, moment), whole in zip(owned, wholes, strict=True):
                 yield name, moment, whole.cpu()
         yield from self.optimizer.whole_state()
-        for name in self.rules.buffers if self.world.leads else ():  # every rank has them whole
-            buffer = self._runner.model.get_buffer(name)
-            yield name, None, buffer.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        yield from self._buffers()
 
     def _rounds_of_state(self) -> list[dict[tuple[str, str | None], Collected]]:
         rounds: defaultdict[int, dict[tuple[str, str | None], Collected]] = defaultdict(dict)
@@ -199,10 +202,42 @@ class Engine(ABC):
                     self.optimizer.restore(name, moment, whole)
             elif name in self.sharding.pieces:
                 self._restore_parameter(name, whole)
-            else:  # a buffer, whose size may have changed in training
-                buffer = self._runner.model.get_buffer(name)
-                buffer.data = whole.to(buffer, copy=True)
+            else:
+                self._restore_whole(self._runner.model, name, whole)
         self._publish_weights()
+
+    @torch.no_grad()
+    def load_teacher(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, whole in tensors:
+            heartbeat.beat()
+            self._restore_whole(self._runner.teacher, name, whole)
+
+    def _restore_whole(self, model: Any, name: str, whole: torch.Tensor) -> None:
+        """Load a tensor that has no piece: a buffer, whose size may have changed in training, or an unsaved weight."""
+        path, _, attribute = name.rpartition(".")
+        tensor = getattr(model.get_submodule(path), attribute)
+        if isinstance(tensor, torch.nn.Parameter):
+            self._fill(tensor, whole)
+        else:
+            tensor.data = whole.to(tensor, copy=True)
+
+    def _saved_parameters(self) -> dict[str, torch.nn.Parameter]:
+        parameters = self._runner.model.named_parameters()
+        return {name: parameter for name, parameter in parameters if name not in self.rules.in_base}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Whole copies of the weights and buffers that are saved, on the first rank's host. The others get none."""
+        tensors = {}
+        for name, piece in self.sharding.pieces.items():
+            heartbeat.beat()
+            for whole in self.sharding.collect([Collected(name, piece.weight, owner=0)]):
+                tensors[name] = whole.cpu()
+        return tensors | {name: buffer for name, _, buffer in self._buffers()}
+
+    def _buffers(self) -> Iterator[StateTensor]:
+        for name in self.rules.buffers if self.world.leads else ():  # every rank has them whole
+            buffer = self._runner.model.get_buffer(name)
+            yield name, None, buffer.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     def _restore_parameter(self, name: str, whole: torch.Tensor) -> None:
         piece = self.sharding.pieces[name]

@@ -20,6 +20,8 @@ class StateBytes:
 
     per_value: int  # in the working precision
     weights: int  # the fp32 master weights
+    unsaved: int  # the frozen weights of a base and a teacher, which have no masters, if they are held in fp32
+    unsaved_of_own_code: int  # those of them that a user's class may need in fp32
     gradient: int  # in fp32. Frozen parameters have none
     moments: int
     working_weights: int
@@ -105,7 +107,9 @@ class Replicated(Layout):
         return [1]
 
     def state_bytes(self, state: StateBytes, batch: Batch) -> float:
-        return state.for_optimizer + (state.working_weights if state.per_value < 4 else 0)
+        if state.per_value == 4:
+            return state.for_optimizer + state.unsaved
+        return state.for_optimizer + state.working_weights + state.unsaved_of_own_code
 
     def exchanged_bytes(self, state: StateBytes, batch: Batch) -> float:
         return 2 * others_share(batch.ranks) * state.gradient
@@ -128,8 +132,8 @@ class Fsdp(Layout):
 
     def state_bytes(self, state: StateBytes, batch: Batch) -> float:
         if not self.once_per_step:
-            return state.for_optimizer / self.shard_size + 3 * state.gathered
-        shards = (state.weights + state.moments) / self.shard_size
+            return (state.for_optimizer + state.unsaved) / self.shard_size + 3 * state.gathered
+        shards = (state.weights + state.unsaved + state.moments) / self.shard_size
         return shards + state.working_weights + self._accumulated_bytes(state, batch)
 
     def last_exchange_bytes(self, state: StateBytes) -> float:

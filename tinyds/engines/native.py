@@ -18,6 +18,7 @@ from tinyds.engines.base import Engine, Reading, Readout, StepRules
 from tinyds.engines.runner import Runner
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.language_model import LanguageModel
+from tinyds.models.lora import LowRankAdapted
 from tinyds.models.parameters import replace_storage, trained_parameters
 from tinyds.runtime.distributed import World
 from tinyds.runtime.hardware import DTYPES
@@ -92,7 +93,11 @@ class ReplicatedEngine(_NativeEngine):
 
     def __init__(self, model: LanguageModel, rules: StepRules, world: World, ddp: bool) -> None:
         runner = Runner(model, DTYPES[rules.settings.precision], exchanges_gradients=ddp)
-        replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape, device=world.device))
+        dtypes = dict.fromkeys(_kept_in_16_bits(model, rules), DTYPES[rules.settings.precision])
+        storage = {
+            each: torch.empty(each.shape, dtype=dtypes.get(each), device=world.device) for each in runner.parameters()
+        }
+        replace_storage(runner.parameters(), storage.pop)
         module: torch.nn.Module = runner.to(world.device)
         self._settings_to_undo = contextlib.ExitStack()
         if ddp:
@@ -105,8 +110,11 @@ class ReplicatedEngine(_NativeEngine):
         super().__init__(runner, module, rules, world)
 
     def _pieces(self) -> dict[str, Piece]:
-        parameters = self._runner.model.named_parameters()
+        parameters = self._saved_parameters().items()
         return {name: Piece(parameter.shape, 0, self._local(parameter)) for name, parameter in parameters}
+
+    def _fill(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        parameter.copy_(whole)
 
     def _reducing(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         if isinstance(self.module, DistributedDataParallel) and not is_last:
@@ -119,7 +127,7 @@ class ReplicatedEngine(_NativeEngine):
         if dtype == torch.float32 or not model.adapter.is_stock:  # the user's code may use a layer in fp32
             return contextlib.nullcontext()
         fused_head = model.adapter.head if model.head else None  # the loss casts that one
-        modules = [module for module in self._runner.modules() if module is not fused_head]
+        modules = [module for module in self._runner.model.modules() if module is not fused_head]
         # Embeddings in bf16 put the whole residual stream in it, as on the sharded engines. fp16's range is too narrow
         # for that, and a CPU would add their gradients up in 16 bits.
         return weights_cast(
@@ -154,21 +162,25 @@ class FsdpEngine(_NativeEngine):
         replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape))
         replace_storage(scalars, lambda scalar: torch.empty((), device=world.device))
         # Resharding is for saving memory, so there each block is gathered alone.
-        for group in _groups_of_blocks(model.adapter, 0 if reshard_after_forward else _GROUP_PARAMETERS):
-            fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
+        for adapter in model.adapters:
+            for group in _groups_of_blocks(adapter, 0 if reshard_after_forward else _GROUP_PARAMETERS):
+                fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
         fully_shard(runner, reshard_after_forward=False, **options)
         super().__init__(runner, runner, rules, world)
 
     def _pieces(self) -> dict[str, Piece]:
-        pieces = {}
-        for name, parameter in self._runner.model.named_parameters():
-            if parameter.ndim == 0:
-                pieces[name] = Piece(parameter.shape, 0, self._local(parameter))
-                continue
-            rows_per_rank = math.ceil(len(parameter) / self._shard_mesh.size())
-            first_row = min(len(parameter), self._shard_mesh.get_local_rank() * rows_per_rank)
-            pieces[name] = Piece(parameter.shape, first_row * parameter.shape[1:].numel(), self._local(parameter))
-        return pieces
+        return {name: self._piece_of(parameter) for name, parameter in self._saved_parameters().items()}
+
+    def _piece_of(self, parameter: torch.Tensor) -> Piece:
+        if parameter.ndim == 0:
+            return Piece(parameter.shape, 0, self._local(parameter))
+        rows_per_rank = math.ceil(len(parameter) / self._shard_mesh.size())
+        first_row = min(len(parameter), self._shard_mesh.get_local_rank() * rows_per_rank)
+        return Piece(parameter.shape, first_row * parameter.shape[1:].numel(), self._local(parameter))
+
+    def _fill(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        piece = self._piece_of(parameter)
+        piece.weight.copy_(piece.of(whole))
 
     def _local(self, tensor: Any) -> torch.Tensor:
         return (tensor.detach().to_local() if tensor.ndim else tensor.detach()).view(-1)
@@ -207,6 +219,34 @@ def _groups_of_blocks(model: ModelAdapter, parameters_per_group: float) -> Itera
             group = []
 
 
+def _is_multiplied_by(module: nn.Module, name: str) -> bool:
+    """Whether this parameter of a stock model's module is used only in products, which autocast runs in 16 bits."""
+    is_linear = type(module) in (nn.Linear, Conv1D) or isinstance(module, LowRankAdapted)
+    return (is_linear and name != "bias") or type(module).__name__.endswith("Experts")
+
+
+def _kept_in_16_bits(model: LanguageModel, rules: StepRules) -> set[torch.Tensor]:
+    """The weights of a stock base or teacher that need no fp32 copy, since they are neither trained nor saved.
+
+    In bf16 those include the embeddings and the norms, which puts the residual stream in it, as on the sharded engines.
+    """
+    chosen: set[torch.Tensor] = set()
+    for adapter in filter(lambda adapter: adapter.is_stock, model.adapters):
+        named = adapter.module.named_parameters()
+        unsaved = {parameter for name, parameter in named if adapter is not model.adapter or name in rules.in_base}
+        modules = list(adapter.module.modules())
+        embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
+        has_bf16_stream = rules.settings.precision == "bf16" and embeddings <= unsaved
+        for module in modules:
+            parameters = dict(module.named_parameters(recurse=False))
+            is_in_the_stream = isinstance(module, nn.Embedding) or type(module).__name__.endswith("Norm")
+            if has_bf16_stream and is_in_the_stream and unsaved.issuperset(parameters.values()):
+                chosen.update(parameters.values())
+            matrices = {parameter for name, parameter in parameters.items() if _is_multiplied_by(module, name)}
+            chosen |= (matrices - embeddings) & unsaved
+    return chosen
+
+
 @contextlib.contextmanager
 def weights_cast(modules: Iterable[nn.Module], dtype: torch.dtype, with_embeddings: bool) -> Iterator[None]:
     """Put a cast copy in place of the weight of each linear layer, expert and perhaps embedding among `modules`.
@@ -218,9 +258,7 @@ def weights_cast(modules: Iterable[nn.Module], dtype: torch.dtype, with_embeddin
         (module, name): parameter
         for module in modules
         for name, parameter in module.named_parameters(recurse=False)
-        if (type(module) in (nn.Linear, Conv1D) and name == "weight")
-        or type(module).__name__.endswith("Experts")
-        or (with_embeddings and isinstance(module, nn.Embedding))
+        if _is_multiplied_by(module, name) or (with_embeddings and isinstance(module, nn.Embedding))
     }
     copies = {weight: weight.to(dtype) for weight in dict.fromkeys(originals.values())}
     for copy in copies.values():

@@ -36,19 +36,26 @@ class Runner(nn.Module):
         """
         super().__init__()
         self.model = model.adapter.module
+        self.teacher = model.teacher.adapter.module if model.teacher else None
         self.language_model = model
-        is_stock = model.adapter.is_stock
+        own_code = [adapter for adapter in model.adapters if not adapter.is_stock]
         self._working_dtype = working_dtype
         self._has_fp32_weights = weights_dtype == torch.float32
         # A stock model computes in the precision of its weights. The user's own may mix in fp32 buffers or constants.
-        self._autocasts = working_dtype != torch.float32 and (self._has_fp32_weights or not is_stock)
-        if not (is_stock or self._has_fp32_weights):
-            _cast_inputs_of_layers(self.model, weights_dtype)
+        self._autocasts = working_dtype != torch.float32 and (self._has_fp32_weights or bool(own_code))
+        for adapter in [] if self._has_fp32_weights else own_code:
+            _cast_inputs_of_layers(adapter.module, weights_dtype)
 
-        may_skip_gradients = exchanges_gradients and not is_stock
+        may_skip_gradients = exchanges_gradients and not model.adapter.is_stock
         self._anchors_outside_blocks = may_skip_gradients and not gathers_by_module
         if may_skip_gradients:
             wrap_blocks_in_training(model.adapter, self._anchoring)
+
+    def train(self, mode: bool = True) -> "Runner":
+        super().train(mode)
+        if self.teacher:
+            self.teacher.eval()
+        return self
 
     def forward(self, function: ModelFunction, *batch_fields: Any) -> Tensor:
         """The function's result. In training that is a loss, whose gradient then includes any auxiliary loss's.

@@ -25,6 +25,7 @@ class FusedHead(NamedTuple):
     prepared_VD: Tensor  # the same in the working precision, and on a GPU padded. It has no gradient
     soft_cap: float | None
     compiled: bool
+    is_frozen: bool
 
     @classmethod
     def of(
@@ -41,7 +42,7 @@ class FusedHead(NamedTuple):
             weight_VD = torch.cat([weight_VD, F.pad(bias_V[:, None], (0, columns - 1))], dim=1)
         if prepared_VD is None:
             prepared_VD = _prepared(weight_VD)
-        return cls(weight_VD, prepared_VD, soft_cap, compiled)
+        return cls(weight_VD, prepared_VD, soft_cap, compiled, is_frozen=not weight_VD.requires_grad)
 
     def with_bias_inputs(self, hidden_ND: Tensor) -> Tensor:
         """Hidden states whose product with `weight_VD` is the head's output."""
@@ -67,10 +68,10 @@ def summed_loss(hidden_ND: Tensor, head: FusedHead, targets_N: Tensor) -> Tensor
     Its gradients are found in the forward pass, so the logits are computed once: three products in all.
     """
     scored_N = targets_N >= 0
-    if _can_leave_out_unscored(scored_N):
+    if can_leave_out_unscored(scored_N):
         return summed_loss(hidden_ND[scored_N], head, targets_N[scored_N])
     losses_N, gradients = _run_kernel(hidden_ND, head, targets_N, scored_N, torch.is_grad_enabled())
-    return _KnownGradients.apply(hidden_ND, head.weight_VD, losses_N.sum(), gradients)
+    return KnownGradients.apply(hidden_ND, head.weight_VD, losses_N.sum(), gradients)
 
 
 def token_losses(hidden_ND: Tensor, head: FusedHead, targets_N: Tensor) -> Tensor:
@@ -79,13 +80,13 @@ def token_losses(hidden_ND: Tensor, head: FusedHead, targets_N: Tensor) -> Tenso
     Each token's weight is known only in the backward pass, so that computes the logits again: four products in all.
     """
     scored_N = targets_N >= 0
-    if _can_leave_out_unscored(scored_N):
+    if can_leave_out_unscored(scored_N):
         losses = token_losses(hidden_ND[scored_N], head, targets_N[scored_N])
         return losses.new_zeros(len(targets_N)).masked_scatter(scored_N, losses)
     return _TokenLosses.apply(hidden_ND, head.weight_VD, head, targets_N)
 
 
-def _can_leave_out_unscored(scored_N: Tensor) -> bool:
+def can_leave_out_unscored(scored_N: Tensor) -> bool:
     """Most of a conversation is not scored. A GPU would be waited for to find which part, and would compile again."""
     return scored_N.is_cpu and bool(scored_N.any()) and not scored_N.all()
 
@@ -98,7 +99,15 @@ def _run_kernel(
     prepared_VD = head.prepared_VD
     with torch.autocast(hidden_ND.device.type, enabled=False):
         hidden_ND = hidden_ND.to(prepared_VD.dtype)
-        inputs = (hidden_ND, prepared_VD, targets_N.clamp(min=0), weights_N, head.soft_cap, with_gradients)
+        inputs = (
+            hidden_ND,
+            prepared_VD,
+            targets_N.clamp(min=0),
+            weights_N,
+            head.soft_cap,
+            with_gradients,
+            head.is_frozen,
+        )
         result = None
         if hidden_ND.is_cpu and prepared_VD.dtype != torch.float16:  # whose range is too narrow for that kernel
             result = loss_cpu.losses_and_gradients(*inputs)
@@ -106,7 +115,7 @@ def _run_kernel(
     return losses_N * weights_N, gradients
 
 
-class _KnownGradients(torch.autograd.Function):
+class KnownGradients(torch.autograd.Function):
     """Joins a loss to the graph, given its gradients with respect to the hidden states and the weight."""
 
     @staticmethod
@@ -116,12 +125,12 @@ class _KnownGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         grad_hidden_ND, grad_weight_VD = ctx.gradients
         ctx.gradients = None
         # fp16's loss scale arrives only now, so the gradients were kept in fp32.
         scaled_ND = torch.mul(grad_hidden_ND, grad_loss, out=torch.empty_like(grad_hidden_ND, dtype=ctx.hidden_dtype))
-        return scaled_ND, grad_weight_VD.mul_(grad_loss), None, None
+        return scaled_ND, None if grad_weight_VD is None else grad_weight_VD.mul_(grad_loss), None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -133,7 +142,7 @@ class _TokenLosses(torch.autograd.Function):
         return losses_N
 
     @staticmethod
-    def backward(ctx: Any, grad_losses_N: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad_losses_N: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden_ND, targets_N = ctx.saved_tensors
         weights_N = grad_losses_N.where(targets_N >= 0, 0)
         # The weights hold fp16's loss scale, and the count of tokens. Either could take a product out of fp16's range.
@@ -141,4 +150,9 @@ class _TokenLosses(torch.autograd.Function):
         _, gradients = _run_kernel(hidden_ND, ctx.head, targets_N, weights_N / largest, with_gradients=True)
         assert gradients
         grad_hidden_ND, grad_weight_VD = gradients
-        return grad_hidden_ND.mul_(largest), grad_weight_VD.mul_(largest), None, None
+        return (
+            grad_hidden_ND.mul_(largest),
+            None if grad_weight_VD is None else grad_weight_VD.mul_(largest),
+            None,
+            None,
+        )

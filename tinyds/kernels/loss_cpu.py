@@ -30,11 +30,12 @@ def losses_and_gradients(
     weights_N: Tensor,
     soft_cap: float | None,
     with_gradients: bool,
+    is_frozen: bool,
 ) -> tuple[Tensor, Gradients] | None:
     """Each token's loss, and the gradients of their sum by `weights_N`. None if the odds would overflow."""
     losses_N = torch.empty_like(targets_N, dtype=torch.float32)
     grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
-    grad_weight_VD = torch.empty(weight_VD.shape if with_gradients else 0)
+    grad_weight_VD = torch.empty(weight_VD.shape if with_gradients and not is_frozen else 0)
     buffer = weight_VD.new_empty(len(weight_VD) * min(CHUNK_TOKENS, len(hidden_ND)))
 
     for start in range(0, len(hidden_ND), CHUNK_TOKENS):
@@ -57,11 +58,13 @@ def losses_and_gradients(
         normalizer_C1 = (weights_N[chunk] / (others_C + target_odds_C))[:, None]
         grad_target_C1 = -(others_C * target_slope_C)[:, None] * normalizer_C1  # the target's probability, less 1
         grad_hidden_ND[chunk] = pull_DC.T * normalizer_C1 + grad_target_C1 * target_weight_CD
+        if is_frozen:
+            continue
         normalized_CD = (hidden_CD * normalizer_C1).to(weight_VD.dtype)
         for grad_SD, odds_SC in zip(grad_weight_VD.split(_TILE_IDS), odds_VC.split(_TILE_IDS), strict=True):
             add_product(grad_SD, odds_SC, normalized_CD, overwrite=start == 0)
         grad_weight_VD.index_add_(0, targets_C, grad_target_C1 * hidden_CD)
-    return losses_N, (grad_hidden_ND, grad_weight_VD) if with_gradients else None
+    return losses_N, (grad_hidden_ND, None if is_frozen else grad_weight_VD) if with_gradients else None
 
 
 def _walk_tiles(

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _ALIGNMENT = 64  # tensor cores slow down several times on a width such as 50,257
-_HEADROOM = 64  # a chunk's gradient is a sum over its rows, which could pass fp16's range whatever the loss scale
+HEADROOM = 64  # a chunk's gradient is a sum over its rows, which could pass fp16's range whatever the loss scale
 
-Gradients = tuple[Tensor, Tensor] | None  # in fp32: of the hidden states, and of the weight
+Gradients = tuple[Tensor, Tensor | None] | None  # in fp32: of the hidden states, and of the weight unless it is frozen
 
 
 def chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
@@ -37,6 +37,7 @@ def losses_and_gradients(
     weights_N: Tensor,
     soft_cap: float | None,
     with_gradients: bool,
+    is_frozen: bool,
     vocabulary: int,
     compiled: bool,
 ) -> tuple[Tensor, Gradients]:
@@ -45,22 +46,23 @@ def losses_and_gradients(
     rows = chunk_tokens(vocabulary, hidden_ND.is_cuda)
     chunks = [slice(start, start + rows) for start in range(0, len(hidden_ND), rows)]
     if not with_gradients:
-        loss_only = _compiled(_loss_only) if compiled else _loss_only
+        loss_only = compiled_once(_loss_only) if compiled else _loss_only
         for chunk in chunks:
             losses_N[chunk] = loss_only(hidden_ND[chunk] @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
         return losses_N, None
 
-    score = _compiled(_score) if compiled else _score
+    score = compiled_once(_score) if compiled else _score
     grad_hidden_ND = torch.empty_like(hidden_ND, dtype=torch.float32)
-    grad_weight_VD = torch.empty_like(weight_VD, dtype=torch.float32)
+    grad_weight_VD = weight_VD.new_empty(0 if is_frozen else weight_VD.shape, dtype=torch.float32)
     weights_N1 = weights_N[:, None].float()
-    weighted_ND = torch.mul(hidden_ND, weights_N1 / _HEADROOM, out=torch.empty_like(hidden_ND))
+    weighted_ND = torch.mul(hidden_ND, weights_N1 / HEADROOM, out=torch.empty_like(hidden_ND))
     for number, chunk in enumerate(chunks):
         losses_N[chunk], grad_logits_CV = score(hidden_ND[chunk] @ weight_VD.T, targets_N[chunk], vocabulary, soft_cap)
         torch.mul(grad_logits_CV @ weight_VD, weights_N1[chunk], out=grad_hidden_ND[chunk])
-        add_product(grad_weight_VD, grad_logits_CV.T, weighted_ND[chunk], overwrite=number == 0, factor=_HEADROOM)
+        if not is_frozen:
+            add_product(grad_weight_VD, grad_logits_CV.T, weighted_ND[chunk], overwrite=number == 0, factor=HEADROOM)
         del grad_logits_CV  # before the next chunk's logits are made
-    return losses_N, (grad_hidden_ND, grad_weight_VD[:vocabulary])
+    return losses_N, (grad_hidden_ND, None if is_frozen else grad_weight_VD[:vocabulary])
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False, factor: float = 1) -> None:
@@ -102,5 +104,5 @@ def _score(logits_CV: Tensor, targets_C: Tensor, vocabulary: int, soft_cap: floa
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_once(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)

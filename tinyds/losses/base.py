@@ -49,6 +49,7 @@ LossResult = Summed | Tensor | tuple[Tensor, Mapping[str, Tensor]]
 class Loss:
     function: Callable[..., LossResult]
     own_count: Callable[[Batch], Any] | None = None  # of whatever the loss is a mean over, if that is not tokens
+    has_teacher: bool = False  # whether the function takes one, which it calls as it does the model
 
     def total(self, model: LanguageModel, whole: MicroBatch) -> Tensor:
         """The sum of the loss over this rank's part of a micro-batch. Its named terms go to the step's metrics."""
@@ -68,7 +69,7 @@ class Loss:
 
     def values(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and its named terms. Each is a sum, or a value for each token with 0 for the unscored ones."""
-        result = self.function(model, batch)
+        result = self.function(model, batch, **({"teacher": model.teacher} if self.has_teacher else {}))
         if isinstance(result, Summed):
             return result.total, dict(result.terms)
         has_terms = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)

@@ -13,6 +13,7 @@ from transformers.activations import ACT2CLS
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
+from tinyds.config.bare_weights import folder_of_weights, has_config
 from tinyds.config.layer import KEYS, suggestion
 from tinyds.config.schema import ACTIVATION_FIELDS, ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
@@ -53,7 +54,7 @@ def model_config(
     fields = overridden(as_declared(fields, kind), stated)
     if model.activation:
         fields[_activation_field(kind)] = model.activation
-    if not model.pretrained:
+    if not (recorded or describing(model.pretrained)):
         fields |= _vocabulary(kind, fields.get("vocab_size"), data)
     elif isinstance(data, ChatManifest) and isinstance(fields.get("vocab_size"), int):
         fields["vocab_size"] = max(fields["vocab_size"], data.vocab_size)  # a chat template may have added tokens
@@ -63,6 +64,11 @@ def model_config(
     config = _build(kind, fields)
     _check(config, data)
     return config
+
+
+def describing(pretrained: str | None) -> str | None:
+    """model.pretrained, unless that is bare weights, which the other settings must describe."""
+    return pretrained if pretrained and has_config(pretrained) else None
 
 
 def recorded_config(recorded: dict[str, Any]) -> ModelConfig:
@@ -88,7 +94,7 @@ def _stock_config_class(model: ModelSettings, inherited_type: str | None) -> Any
 
 def pretrained_config(name: str) -> ModelConfig:
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder_of_weights(name), trust_remote_code=False)
     except Exception as error:  # a missing folder, a Hub error and a bad field share no base class
         raise UserError(
             f"cannot open a model at {name}: {_reason(error)}. Give a run folder, a transformers folder or a Hub name."
@@ -117,10 +123,10 @@ def _without_provenance(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _inherited_fields(model: ModelSettings, own_kind: Any) -> dict[str, Any]:
-    if own_kind and (source := model.pretrained or model.config):
+    if own_kind and (source := describing(model.pretrained) or model.config):
         return _without_provenance(config_file_of(source))
-    if model.pretrained:
-        return fields_of(pretrained_config(model.pretrained))
+    if source := describing(model.pretrained):
+        return fields_of(pretrained_config(source))
     if not model.config:
         return {}
     fields = config_file_of(model.config)

@@ -8,6 +8,7 @@ import transformers
 from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from tinyds.config.bare_weights import folder_of_weights, has_config
 from tinyds.config.reading import read_mapping
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError, first_line
@@ -28,8 +29,10 @@ _ARCHAI = {
 
 
 def config_file_of(name: str) -> dict[str, Any]:
-    """The fields in a config file, or in the config.json of a folder or a Hub repository."""
-    path = Path(name).expanduser()
+    """The fields in a config file, or in the config.json of a folder or a Hub repository. Bare weights have none."""
+    if not has_config(name):
+        return {}
+    path = Path(folder_of_weights(name)).expanduser()
     if path.is_dir():
         path /= "config.json"
     is_hub_name = not path.exists() and path.suffix != ".json" and len(path.parts) <= 2 and not path.is_absolute()

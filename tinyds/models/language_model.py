@@ -63,7 +63,7 @@ class Output(ABC):
             return function(*(output._logits_of(each) for output, each in zip(outputs, rows, strict=True)))
 
         tokens = chunk_tokens(self._vocabulary, self.targets_BT.is_cuda)
-        chunks = zip(*(output._rows.split(tokens) for output in outputs), strict=True)
+        chunks = zip(*(output.rows.split(tokens) for output in outputs), strict=True)
         values = [checkpoint(on_chunk, *rows, use_reentrant=False) for rows in chunks]
         return torch.cat(values).unflatten(0, self.targets_BT.shape)
 
@@ -77,7 +77,7 @@ class Output(ABC):
 
     @property
     @abstractmethod
-    def _rows(self) -> Tensor:
+    def rows(self) -> Tensor:
         """What is held for each token, from which `_logits_of` makes its logits."""
 
     @abstractmethod
@@ -92,17 +92,17 @@ class HiddenOutput(Output):
     head: FusedHead
 
     def cross_entropy(self) -> Tensor:
-        return summed_loss(self._rows, self.head, self.targets_BT.flatten())
+        return summed_loss(self.rows, self.head, self.targets_BT.flatten())
 
     def logprobs(self) -> Tensor:
-        return -token_losses(self._rows, self.head, self.targets_BT.flatten()).view(self.targets_BT.shape)
+        return -token_losses(self.rows, self.head, self.targets_BT.flatten()).view(self.targets_BT.shape)
 
     def target_logits(self) -> Tensor:
         weights_ND = F.embedding(self.targets_BT.flatten().clamp(min=0), self.head.weight_VD)
-        return self.head.capped((self._rows.float() * weights_ND).sum(1)).view(self.targets_BT.shape)
+        return self.head.capped((self.rows.float() * weights_ND).sum(1)).view(self.targets_BT.shape)
 
     def scored_logits(self, tile_ids: int) -> Iterator[Tensor]:
-        hidden_ND = self._rows[self.scored_BT.flatten()].float()  # 16 bits would often round the two largest to a tie
+        hidden_ND = self.rows[self.scored_BT.flatten()].float()  # 16 bits would often round the two largest to a tie
         for weight_SD in self.head.weight_VD.split(tile_ids):
             yield self.head.capped(hidden_ND @ weight_SD.float().T)
 
@@ -111,11 +111,11 @@ class HiddenOutput(Output):
         return len(self.head.weight_VD)
 
     @property
-    def _rows(self) -> Tensor:
+    def rows(self) -> Tensor:
         return self.head.with_bias_inputs(self.hidden.flatten(0, 1))
 
     def _logits_of(self, rows: Tensor) -> Tensor:
-        return self.head.capped((rows @ self.head.weight_VD.T).float())
+        return self.head.capped((rows.to(self.head.weight_VD.dtype) @ self.head.weight_VD.T).float())
 
 
 @dataclass(frozen=True)
@@ -125,12 +125,10 @@ class LogitsOutput(Output):
     logits_BTV: Tensor
 
     def cross_entropy(self) -> Tensor:
-        return F.cross_entropy(self._rows.float(), self.targets_BT.flatten(), ignore_index=IGNORED, reduction="sum")
+        return F.cross_entropy(self.rows.float(), self.targets_BT.flatten(), ignore_index=IGNORED, reduction="sum")
 
     def logprobs(self) -> Tensor:
-        losses_N = F.cross_entropy(
-            self._rows.float(), self.targets_BT.flatten(), ignore_index=IGNORED, reduction="none"
-        )
+        losses_N = F.cross_entropy(self.rows.float(), self.targets_BT.flatten(), ignore_index=IGNORED, reduction="none")
         return -losses_N.view(self.targets_BT.shape)
 
     def target_logits(self) -> Tensor:
@@ -144,7 +142,7 @@ class LogitsOutput(Output):
         return self.logits_BTV.size(2)
 
     @property
-    def _rows(self) -> Tensor:
+    def rows(self) -> Tensor:
         return self.logits_BTV.flatten(0, 1)
 
     def _logits_of(self, rows: Tensor) -> Tensor:
@@ -174,12 +172,17 @@ class LanguageModel:
         attention: Attention,
         compiled: bool = False,
         sequence_group: SequenceGroup | None = None,
+        teacher: "LanguageModel | None" = None,
     ) -> None:
         """The ranks of a `sequence_group` share each sequence, and must be given the same micro-batches."""
         self.adapter = adapter
         self.traits = traits
         self.head = traits.head
         self.attention = attention
+        self.teacher = teacher
+        self.is_frozen = False
+        if teacher:
+            teacher.is_frozen = True
         self.metrics = StepMetrics()
         self._gradient_terms: list[Tensor] = []
         self._compiled = compiled
@@ -199,9 +202,15 @@ class LanguageModel:
         self._scored_share = scored_share
         self._step_cache = {}
         try:
-            yield
+            with self.teacher.one_step(scored_share) if self.teacher else contextlib.nullcontext():
+                yield
         finally:
             self._step_cache = None
+
+    @property
+    def adapters(self) -> list[ModelAdapter]:
+        """All that an engine must hold: any teacher, and the model."""
+        return [*([self.teacher.adapter] if self.teacher else []), self.adapter]
 
     def add_gradient_term(self, zero: Tensor) -> None:
         """Have a zero added to this micro-batch's training loss, for the sake of its gradient."""
@@ -220,6 +229,9 @@ class LanguageModel:
 
     def __call__(self, batch: Batch, as_trees: bool = False) -> Output:
         """Run the model. With `as_trees`, the batch's positions may describe trees, as in kernels/tree.py."""
+        if self.is_frozen and torch.is_grad_enabled():
+            with torch.no_grad():
+                return self(batch, as_trees)
         part, masked_by_BT = None, batch.positions_BT
         if isinstance(batch, BatchPart):
             part, masked_by_BT = batch.part, batch.whole_positions_BT

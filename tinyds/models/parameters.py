@@ -75,17 +75,22 @@ def _routers_parameters(model: Model) -> set[nn.Parameter]:
     return {parameter for router in routers for parameter in router.parameters()}
 
 
+def first_names_of(model: Model) -> dict[str, str]:
+    """For each name of each parameter, the one that tinyds knows it by. Those differ only for a shared parameter."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
 def copies_of(model: ModelAdapter) -> dict[str, list[str]]:
     """The other names of each shared parameter, under which a checkpoint stores copies of it.
 
     `load_state_dict` wants a tensor under every name. transformers does too, but for a tied output head.
     """
     tied_on_loading = model.module.all_tied_weights_keys if model.is_stock else ()
-    first_names = {parameter: name for name, parameter in model.module.named_parameters()}
     copies: dict[str, list[str]] = {}
-    for name, parameter in model.module.named_parameters(remove_duplicate=False):
-        if name != first_names[parameter] and name not in tied_on_loading:
-            copies.setdefault(first_names[parameter], []).append(name)
+    for name, first in first_names_of(model.module).items():
+        if name != first and name not in tied_on_loading:
+            copies.setdefault(first, []).append(name)
     return copies
 
 

@@ -1,79 +1,78 @@
-"""Reads a saved model's weights, and accounts for every one that is missing or left over."""
+"""Loads a saved model's weights, and accounts for every one that is missing or left over."""
 
-import filecmp
-import json
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
-from transformers.utils import cached_file
+from safetensors import SafetensorError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
+from tinyds.config.bare_weights import has_config, is_weights_file
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError, first_line
 from tinyds.models.adapter import Model, ModelAdapter
+from tinyds.models.base import joined, trained_weights
 from tinyds.models.config import ModelConfig, pretrained_config
 from tinyds.models.experts import experts_implementation
 from tinyds.models.files import check_class, needs_trust, own_class_of
 from tinyds.models.parameters import saved_buffers
 from tinyds.models.skeleton import adapt_stock, skeleton
+from tinyds.models.weights import StoredWeights
+from tinyds.runs.locate import base_of, locate_base
+from tinyds.runs.state import Base
 
 # Masks and tables that older releases of transformers stored, and that a model now computes.
 _STORED_BUFFERS = (r"\.(attn|attention)\.(masked_)?bias$", r"\.inv_freq$", r"\.position_ids$", r"\.causal_mask$")
 _NAMES_SHOWN = 5
 
 
-class StoredWeights:
-    """The safetensors files of a folder or a Hub repository, read one tensor at a time."""
+def open_weights(source: str) -> StoredWeights:
+    """A model's whole weights. A checkpoint that holds only what trains is joined to its base."""
+    base = base_of(source)
+    if base is None:
+        return StoredWeights.in_files(source)
+    return joined(source, trained_weights(source), open_base(base, locate_base(base, source)), base)
 
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.files = _files_by_name(source)
 
-    def tensor(self, name: str) -> torch.Tensor:
-        with safe_open(self.files[name], "pt") as file:
-            return file.get_tensor(name)
+def open_base(base: Base, source: str) -> StoredWeights:
+    """The weights at `source`, if they are those that a run was trained on top of."""
+    stored = converted_weights(source) if base.is_converted else open_weights(source)
+    if stored.sha256(base.names.values()) != base.sha256:
+        raise UserError(
+            f"the weights in {source} are not those that the run began with, and its checkpoints hold only what it has "
+            f"trained on top of those. Put them back as they were in {base.source}."
+        )
+    return stored
 
-    def name_for(self, model: Model, name: str) -> str | None:
-        """The stored name of one of the model's tensors. A base model's lack the prefix."""
-        candidates = (name, name.removeprefix(f"{getattr(model, 'base_model_prefix', '')}."))
-        return next((candidate for candidate in candidates if candidate in self.files), None)
 
-    def covers(self, model: Model) -> bool:
-        """Whether the model's parameters can be read as they are. If not, transformers has to convert them."""
-        return all(self.name_for(model, name) for name, _ in model.named_parameters())
+def converted_weights(source: str) -> StoredWeights:
+    """A stock model's weights as transformers names and shapes them, where its files have them otherwise."""
+    return StoredWeights.in_memory(source, _loaded_by_transformers(source, "auto")[0].state_dict())
 
-    def unused_by(self, model: Model) -> list[str]:
-        """The stored tensors that a model which they cover has no place for. A tied copy counts if it differs."""
-        used = {self.name_for(model, name) for name, _ in model.named_buffers()}
-        first_names: dict[torch.Tensor, str] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            if stored_name := self.name_for(model, name):
-                first = first_names.setdefault(parameter, stored_name)
-                if first == stored_name or torch.equal(self.tensor(first), self.tensor(stored_name)):
-                    used.add(stored_name)
-        return [name for name in self.files if name not in used]
 
-    def equal(self, other: "StoredWeights") -> bool:
-        if not self.files or self.files.keys() != other.files.keys():
-            return False
-        pairs = {(path, other.files[name]) for name, path in self.files.items()}
-        if all(filecmp.cmp(*pair, shallow=False) for pair in pairs):
-            return True
-        return all(torch.equal(self.tensor(name), other.tensor(name)) for name in self.files)
+def weights_for(model: Model, source: str) -> StoredWeights:
+    """The weights that a stock skeleton is to be given."""
+    stored = open_weights(source)
+    if stored.covers(model):
+        return stored
+    if not has_config(source):
+        missing = [name for name, _ in model.named_parameters() if not stored.name_for(model, name)]
+        raise UserError(
+            f"{source} lacks the weights {listed(missing)} of a {type(model).__name__}. Name the class that it was "
+            "saved from with model.module, or its architecture with model.model_type and its sizes."
+        )
+    return converted_weights(source)
 
 
 def pretrained_weights(model: Model, source: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Read a saved model's weights under the names and shapes of the skeleton `model`."""
-    stored = StoredWeights(source)
-    whole = None if stored.covers(model) else _loaded_by_transformers(source, torch.float32)[0].state_dict()
+    stored = weights_for(model, source)
     for name, parameter in model.named_parameters():
-        tensor = stored.tensor(stored.name_for(model, name) or name) if whole is None else whole.get(name)
-        if tensor is not None:
-            tensor = _with_rows_for_new_tokens(tensor, parameter.shape, model)
+        tensor = None
+        if stored_name := stored.name_for(model, name):
+            tensor = _with_rows_for_new_tokens(stored.tensor(stored_name), parameter.shape, model.config.vocab_size)
         if tensor is None or tensor.shape != parameter.shape:
             found = "nothing" if tensor is None else list(tensor.shape)
             raise UserError(
@@ -86,12 +85,11 @@ def pretrained_weights(model: Model, source: str) -> Iterator[tuple[str, torch.T
             yield name, stored.tensor(stored_name)
 
 
-def _with_rows_for_new_tokens(stored: torch.Tensor, shape: torch.Size, model: Model) -> torch.Tensor:
+def _with_rows_for_new_tokens(stored: torch.Tensor, shape: torch.Size, vocab_size: int | None) -> torch.Tensor:
     """Grow an embedding, or a head's weight or bias, to the model's vocabulary.
 
     A new row is the mean of the others, so its token starts unlikely and the model's other predictions hardly change.
     """
-    vocab_size = getattr(getattr(model, "config", None), "vocab_size", None)
     if not (stored.ndim and shape == (vocab_size, *stored.shape[1:]) and len(stored) < shape[0]):
         return stored
     mean = stored.mean(0, dtype=torch.float32).to(stored.dtype)
@@ -99,26 +97,29 @@ def _with_rows_for_new_tokens(stored: torch.Tensor, shape: torch.Size, model: Mo
 
 
 @torch.no_grad()
-def load_into(model: Model, source: str, may_lack: bool) -> tuple[list[str], list[str]]:
-    """Load saved weights into a user's own model. Returns the names of those that are missing, and left over."""
-    stored, state = StoredWeights(source), model.state_dict(keep_vars=True)
+def load_into(model: Model, source: str, may_lack: bool, grows_to: int | None = None) -> tuple[list[str], list[str]]:
+    """Load saved weights into a user's own model. Returns the names of those that are missing, and left over.
+
+    `grows_to` is the model's vocabulary, if the saved one may be smaller.
+    """
+    stored, state = open_weights(source), model.state_dict(keep_vars=True)
     loaded = set()
     for name, tensor in state.items():
         if stored_name := stored.name_for(model, name):
-            value = _with_rows_for_new_tokens(stored.tensor(stored_name), tensor.shape, model)
+            value = _with_rows_for_new_tokens(stored.tensor(stored_name), tensor.shape, grows_to)
             if value.shape != tensor.shape:
                 raise UserError(f"{name} has the shape {list(tensor.shape)}, but {list(value.shape)} in {source}.")
             tensor.copy_(value)
             loaded.add(tensor)
     missing = [name for name, tensor in state.items() if tensor not in loaded]
     if missing and not (may_lack and loaded):
-        raise UserError(f"{source} lacks the weights {listed(missing)}, in safetensors files.")
+        raise UserError(f"{source} lacks the weights {listed(missing)}.")
     return missing, _without_stored_buffers(stored.unused_by(model))
 
 
 def unused_weights(model: Model, source: str) -> list[str]:
     """The names of the weights of `source` that the skeleton `model` would leave out."""
-    stored = StoredWeights(source)
+    stored = open_weights(source)
     if stored.covers(model):
         return _without_stored_buffers(stored.unused_by(model))
     loaded, unused = _loaded_by_transformers(source, "auto")
@@ -128,7 +129,7 @@ def unused_weights(model: Model, source: str) -> list[str]:
 
 def load_pretrained(source: str, guard: Guard, dtype: torch.dtype = torch.float32) -> Model:
     """Load a saved model whole."""
-    stored = StoredWeights(source)
+    stored = open_weights(source)
     model, unused = _loaded_by_transformers(source, dtype)
     with torch.no_grad():  # some architectures' initialization rescales a weight even after it was loaded
         for name, parameter in model.named_parameters():
@@ -143,15 +144,19 @@ def load_pretrained(source: str, guard: Guard, dtype: torch.dtype = torch.float3
 
 def _loaded_by_transformers(source: str, dtype: torch.dtype | str) -> tuple[Model, list[str]]:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source,
+        config, loader = pretrained_config(source), AutoModelForCausalLM
+        weights: dict[str, Any] = {"pretrained_model_name_or_path": source, "trust_remote_code": False}
+        if base_of(source) or is_weights_file(source):  # which transformers cannot read
+            loader, state = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], dict(open_weights(source).items())
+            weights = {"pretrained_model_name_or_path": None, "config": config, "state_dict": state}
+        model, report = loader.from_pretrained(
+            **weights,
             dtype=dtype,
-            trust_remote_code=False,
             use_kernels=False,  # on a GPU, transformers would download kernels from the Hub, and run them
             attn_implementation=None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported by name
-            **experts_implementation(pretrained_config(source)),
+            **experts_implementation(config),
         )
     except pickle.UnpicklingError as error:
         raise UserError(
@@ -160,6 +165,8 @@ def _loaded_by_transformers(source: str, dtype: torch.dtype | str) -> tuple[Mode
         ) from error
     except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"cannot load the weights of {source}: {first_line(error)}.") from error
+    if base_of(source):
+        model.generation_config = GenerationConfig.from_pretrained(source)
     if report["missing_keys"]:
         raise UserError(f"{source} lacks the weights {listed(report['missing_keys'])}.")
     if mismatched := [name for name, *_ in report["mismatched_keys"]]:
@@ -174,7 +181,7 @@ def has_distinct_head(config: ModelConfig, stored: StoredWeights) -> bool:
     model = skeleton(config, {})
     head = model.get_output_embeddings()
     names = [name for name, each in model.named_parameters(remove_duplicate=False) if head and each is head.weight]
-    if stored.files:
+    if stored.names:
         tensors = [stored.tensor(each) for name in names if (each := stored.name_for(model, name))]
     else:
         state = _loaded_by_transformers(stored.source, "auto")[0].state_dict()
@@ -203,25 +210,3 @@ def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = len(ordered) - _NAMES_SHOWN
     return ", ".join(ordered[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _files_by_name(source: str) -> dict[str, str]:
-    """The safetensors file of each stored name; empty for a model that has none."""
-
-    def fetch(name: str) -> str | None:
-        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-
-    try:
-        files = ["model.safetensors"]
-        if not fetch(files[0]):
-            index = fetch("model.safetensors.index.json")
-            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
-        stored: dict[str, str] = {}
-        for name in files:
-            if Path(name).name != name or not (path := fetch(name)):
-                raise UserError(f"{source} names the weights file {name!r}, which is not in it.")
-            with safe_open(path, "pt") as file:
-                stored |= dict.fromkeys(file.keys(), path)
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise UserError(f"cannot read the weights of {source}: {first_line(error)}. Fetch them again.") from error
-    return stored

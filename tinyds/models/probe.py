@@ -9,25 +9,24 @@ Shapes: B sequences, T tokens in each, V vocabulary, D hidden width or vocabular
 
 import contextlib
 import dataclasses
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import PreTrainedModel
 
 from tinyds.core.errors import UserError
 from tinyds.kernels.attention import Attention
-from tinyds.models.adapter import Model, ModelAdapter, no_logits
+from tinyds.models.adapter import ModelAdapter, no_logits
 from tinyds.models.config import context_of
 from tinyds.models.experts import routers_of
 from tinyds.models.parameters import trained_parameters
+from tinyds.models.tracing import depends_on, is_one_product, modules_called, nodes_behind, random_tokens
 
 TOKENS = 16
 _FEW_TOKENS = 6
@@ -81,10 +80,6 @@ def probe(model: ModelAdapter, vocabulary: int, seq_len: int) -> Traits:
     return _with_traits_of_own_code(traits, model, tokens_BT, vocabulary, min(seq_len, longest, _LONGEST_TRIED))
 
 
-def random_tokens(vocabulary: int, length: int, rows: int = 2, seed: int = 0) -> Tensor:
-    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(seed))
-
-
 def observe(model: ModelAdapter, tokens_BT: Tensor, positions_BT: Tensor | None = None) -> Tensor:
     """The first sequence's logits or, for a stock model, the far fewer hidden states that reach its head."""
     if not model.is_stock:
@@ -93,21 +88,6 @@ def observe(model: ModelAdapter, tokens_BT: Tensor, positions_BT: Tensor | None 
     with model.head_replaced(lambda hidden: hidden.new_zeros(*hidden.shape[:-1], vocabulary)) as inputs:
         model.run(tokens_BT, positions_BT)
     return inputs[0][0]
-
-
-@contextlib.contextmanager
-def modules_called(model: Model) -> Iterator[list[str]]:
-    """Yield a list that collects the path of each module with parameters, as it is called."""
-    calls: list[str] = []
-
-    def record(path: str, *_: Any) -> None:
-        calls.append(path)
-
-    with contextlib.ExitStack() as hooks:
-        for path, module in model.named_modules():
-            if path and any(parameter.numel() for parameter in module.parameters()):
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(record, path)))
-        yield calls
 
 
 def _modes(model: ModelAdapter) -> Iterator[bool]:
@@ -139,18 +119,13 @@ def _fusable_head(model: ModelAdapter, tokens_BT: Tensor) -> Head | None:
     )
     if model.is_stock:
         _check_loss_is_plain(model, tokens_BT[:1], planted_BTV[:1])
-    if not _is_one_product(model.head):
+    if not is_one_product(model.head):
         return None
     try:
         heads = {_head_around(model, tokens_BT, planted_BTV) for _ in _modes(model)}
     except Exception:  # the model does something else with its head
         return None
     return heads.pop() if len(heads) == 1 else None
-
-
-def _is_one_product(head: Any) -> bool:
-    """Whether a head is a linear layer and no more. A hook or a replaced `forward` could do anything."""
-    return type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head))
 
 
 def _head_around(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) -> Head | None:
@@ -160,7 +135,7 @@ def _head_around(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) ->
         logits_BTV, auxiliary_loss = model.run(tokens_BT)
     if len(inputs) != 1 or inputs[0].shape[:-1] != tokens_BT.shape or logits_BTV.shape != planted_BTV.shape:
         return None
-    if auxiliary_loss is not None and _depends_on(auxiliary_loss, answer_BTV):
+    if auxiliary_loss is not None and depends_on(auxiliary_loss, answer_BTV):
         return None
     if not model.is_stock and answer_BTV._version != version:
         return None
@@ -174,10 +149,6 @@ def _head_around(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) ->
     if cap and torch.allclose(logits_BTV, cap * torch.tanh(planted_BTV / cap), atol=1e-5):
         return Head(cap)
     return None
-
-
-def _depends_on(result: Tensor, source: Tensor) -> bool:
-    return result.requires_grad and torch.autograd.grad(result, source, allow_unused=True)[0] is not None
 
 
 @torch.no_grad()
@@ -338,7 +309,7 @@ def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Te
     if not logits_BTV.requires_grad:
         raise UserError(f"the logits of {model.name} have no gradient. Look for a detach or a no_grad.")
     outputs = [output for output in (logits_BTV, auxiliary_loss) if output is not None]
-    nodes = [node for output in outputs for node in _nodes_behind(output.grad_fn)]
+    nodes = [node for output in outputs for node in nodes_behind(output.grad_fn)]
     if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
         raise UserError(
             f"{model.name} calls checkpoint with use_reentrant=True, which hides its gradients from the "
@@ -348,17 +319,6 @@ def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Te
     names = {parameter: name for name, parameter in trained_parameters(model.module).items()}
     kinds_used = {re.sub(r"\d+", "", name) for parameter, name in names.items() if parameter in used}
     return frozenset(name for name in names.values() if re.sub(r"\d+", "", name) not in kinds_used)
-
-
-def _nodes_behind(last: Any) -> Iterator[Any]:
-    """Every node of the autograd graph that ends in `last`."""
-    seen, unseen = set(), [last]
-    while unseen:
-        node = unseen.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            unseen += [earlier for earlier, _ in node.next_functions]
-            yield node
 
 
 @torch.no_grad()

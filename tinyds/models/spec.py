@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,14 +11,23 @@ import torch
 from transformers import PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
+from tinyds.models import lora
 from tinyds.models.activations import BytesPerToken, kept_on_a_gpu
 from tinyds.models.adapter import Model, ModelAdapter, Structure
 from tinyds.models.config import ModelConfig, activation_of
 from tinyds.models.effects import fields_being_read
-from tinyds.models.parameters import ModelSize, copies_of, mlp_type_of, roles_of, saved_buffers, turn_into_buffers
+from tinyds.models.parameters import (
+    ModelSize,
+    copies_of,
+    first_names_of,
+    mlp_type_of,
+    roles_of,
+    saved_buffers,
+    turn_into_buffers,
+)
 from tinyds.models.probe import Traits, probe
-
-NamedTensors = Iterator[tuple[str, torch.Tensor]]
+from tinyds.models.tuning import Tuning
+from tinyds.models.weights import NamedTensors
 
 
 class Builder(ABC):
@@ -66,16 +75,27 @@ class ModelSpec:
     frozen: frozenset[str]  # the parameters that are not trained
     roles: Mapping[str, str]
     copies: Mapping[str, list[str]]
+    first_names: Mapping[str, str]  # for each further name of a shared parameter
     buffers: tuple[str, ...]  # those that are saved
+    tuning: Tuning
     traits: Traits
     fields_read: frozenset[str]  # those of the config that building or running the model looks at
     source_files: Mapping[str, bytes]
     _activations: dict[tuple[str, bool], BytesPerToken | None] = field(default_factory=dict)  # slow to find
 
     @classmethod
-    def of(cls, settings: ModelSettings, builder: Builder, vocabulary: int, seq_len: int) -> "ModelSpec":
+    def of(
+        cls,
+        settings: ModelSettings,
+        builder: Builder,
+        vocabulary: int,
+        seq_len: int,
+        tune: Callable[[ModelAdapter], Tuning] = lambda model: Tuning(),
+    ) -> "ModelSpec":
         """Build a model, and run it on a few of the first `vocabulary` ids. `seq_len` is the length that is wanted."""
         with fields_being_read() as fields_read, builder.probing(vocabulary, seq_len) as model:
+            mlp_type = mlp_type_of(model)
+            tuning = tune(model)
             traits = probe(model, vocabulary, seq_len)
         module = model.module
         return cls(
@@ -86,14 +106,16 @@ class ModelSpec:
             class_name=type(module).__name__,
             attention=module.config._attn_implementation if isinstance(module, PreTrainedModel) else None,
             activation=activation_of(model.config),
-            mlp_type=mlp_type_of(model),
+            mlp_type=mlp_type,
             size=ModelSize.of(model, traits.multiplied),
             shapes={name: parameter.shape for name, parameter in module.named_parameters()},
             frozen=frozenset(name for name, parameter in module.named_parameters() if not parameter.requires_grad),
             # torch's optimizers pass over a parameter with no gradient. With no weight decay, ours leaves it as it is.
             roles=roles_of(model) | dict.fromkeys(traits.idle_parameters, "vector"),
             copies=copies_of(model),
+            first_names={name: first for name, first in first_names_of(module).items() if name != first},
             buffers=saved_buffers(module),
+            tuning=tuning,
             traits=traits,
             fields_read=frozenset(fields_read),
             source_files=builder.source_files(),
@@ -123,16 +145,26 @@ class ModelSpec:
 
     def build(self) -> ModelAdapter:
         """A new copy of the model. A stock one has its parameters on the meta device, and the user's own is whole."""
+        model = self.build_untuned()
+        self.tuning.apply(model)
+        return model
+
+    def build_untuned(self) -> ModelAdapter:
         module = self.builder.build()
         turn_into_buffers(module, self.structure.constants)
         return ModelAdapter(module, self.config, self.structure, self.is_stock)
 
-    def probing(self, vocabulary: int, seq_len: int) -> contextlib.AbstractContextManager[ModelAdapter]:
+    @contextlib.contextmanager
+    def probing(self, vocabulary: int, seq_len: int) -> Iterator[ModelAdapter]:
         """Yield a copy with weights that suit a trial, and take little memory if the model is a stock one."""
-        return self.builder.probing(vocabulary, seq_len)
+        with self.builder.probing(vocabulary, seq_len) as model:
+            self.tuning.apply(model)
+            yield model
 
     def initial_weights(self, seed: int) -> NamedTensors:
-        return self.builder.initial_weights(self.build(), seed)
+        yield from self.builder.initial_weights(self.build_untuned(), seed)
+        if self.tuning.lora:
+            yield from lora.initial_weights(self.tuning.lora, self.shapes, seed)
 
     def identity(self) -> dict[str, Any]:
         return self.builder.identity(self.class_name)

@@ -16,8 +16,9 @@ from tinyds.kernels.attention import Attention
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.experts import routers_of
-from tinyds.models.probe import observe, random_tokens
+from tinyds.models.probe import observe
 from tinyds.models.spec import ModelSpec
+from tinyds.models.tracing import random_tokens
 
 _TRIAL_FLOPS = 1e10  # the trial's sequence is cut to as many tokens as this would train on
 _FEWEST_TOKENS = 16
@@ -32,7 +33,7 @@ def obstacle_to_splitting(spec: ModelSpec, seq_len: int, ranks: int, vocabulary:
     # Llama 4 ignores its positions for this, and the effect starts later than most trials can reach.
     if getattr(spec.config, "attn_temperature_tuning", False) and seq_len >= spec.config.floor_scale:
         return "its attn_temperature_tuning counts the tokens from the start of whatever it is given"
-    with spec.builder.probing(vocabulary, seq_len) as model:
+    with spec.probing(vocabulary, seq_len) as model:
         model.module.eval()
         return _obstacle_in_a_trial(model, spec, seq_len, ranks, vocabulary)
 

@@ -19,7 +19,8 @@ from tinyds.models.experts import has_experts, routers_of
 from tinyds.models.parameters import mlp_type_of, replace_storage
 from tinyds.models.pretrained import pretrained_weights
 from tinyds.models.skeleton import adapt_stock, skeleton
-from tinyds.models.spec import Builder, NamedTensors
+from tinyds.models.spec import Builder
+from tinyds.models.weights import NamedTensors
 
 
 @dataclass(frozen=True)

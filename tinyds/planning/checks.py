@@ -184,7 +184,7 @@ def disk_bytes(plan: Plan) -> int:
         checkpoints = min(checkpoints, plan.training.save_total_limit + 2)
     if plan.training.keep_steps:
         checkpoints += steps // plan.training.keep_steps
-    return checkpoints * checkpoint_bytes(plan) + plan.workload.state.weights
+    return checkpoints * checkpoint_bytes(plan) + 4 * plan.model.size.parameters
 
 
 def data_cache_bytes(plan: Plan) -> int:

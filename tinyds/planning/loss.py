@@ -1,5 +1,6 @@
 """From the loss settings to the loss of a plan, and the trial that a user's own loss must pass."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -22,8 +23,10 @@ from tinyds.kernels.attention import Attention
 from tinyds.losses.base import Loss
 from tinyds.models.config import converted
 from tinyds.models.language_model import Batch, LanguageModel, Output
-from tinyds.models.probe import TOKENS, random_tokens
+from tinyds.models.probe import TOKENS
 from tinyds.models.spec import ModelSpec
+from tinyds.models.teacher import Teacher
+from tinyds.models.tracing import random_tokens
 from tinyds.planning.plan import DataPlan
 
 _TRIAL_ROWS = 4
@@ -48,11 +51,14 @@ def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss
             raise UserError(f"the loss {settings.type} needs the argument {name}. Add loss.{name}=VALUE.")
     recorded = {name: value for name, value in defaults.items() if type(value) in (bool, int, float, str)}
     resolved = settings.model_copy(update=recorded | arguments)
+    has_teacher = not is_class and arguments.pop("teacher", None) is not None  # which is given as a model
+    if settings.type == "distill" and (settings.alpha or 0) > 1:
+        raise UserError(f"loss.alpha is the teacher's share of the loss, so it cannot be {settings.alpha:g}.")
     if is_class:
         with users_traceback(f"building the loss {settings.type}"):
             function, arguments = function(**arguments), {}
     _refuse_parameters(function, settings.type)
-    return Loss(functools.partial(function, **arguments), getattr(function, "count", None)), resolved
+    return Loss(functools.partial(function, **arguments), getattr(function, "count", None), has_teacher), resolved
 
 
 def _stated_arguments(
@@ -84,15 +90,28 @@ def _refuse_parameters(function: Factory, name: str) -> None:
         raise UserError(f"the loss {name} has parameters, which would not be trained. Put them in your model.")
 
 
-def try_own_loss(loss: Loss, name: str, spec: ModelSpec, data: DataPlan, splits_sequences: bool, guard: Guard) -> None:
+def try_own_loss(
+    loss: Loss,
+    name: str,
+    spec: ModelSpec,
+    teacher: Teacher | None,
+    data: DataPlan,
+    splits_sequences: bool,
+    guard: Guard,
+) -> None:
     """Run a loss on a few tokens, whole and in parts. Refuse it if the parts do not add up to the whole."""
     vocabulary = data.corpus.primary.manifest.vocab_size
     batch = _trial_batch(vocabulary, min(TOKENS, data.seq_len), data)
-    with spec.probing(vocabulary, data.seq_len) as adapter, users_traceback(f"the loss {name}"):
-        adapter.module.eval()
-        attention = Attention(torch.device("cpu"), "fp32", compiled=False, sparse=spec.traits.sparse_attention)
-        model = LanguageModel(adapter, spec.traits, attention)
-        with attention.kernels():
+    with contextlib.ExitStack() as stack:
+
+        def stand_in_for(spec: ModelSpec, teacher: LanguageModel | None) -> LanguageModel:
+            adapter = stack.enter_context(spec.probing(vocabulary, data.seq_len))
+            adapter.module.eval()
+            attention = Attention(torch.device("cpu"), "fp32", compiled=False, sparse=spec.traits.sparse_attention)
+            return LanguageModel(adapter, spec.traits, attention, teacher=teacher)
+
+        model = stand_in_for(spec, stand_in_for(teacher.spec, None) if teacher else None)
+        with model.attention.kernels(), users_traceback(f"the loss {name}"):
             whole = _results(loss, model, batch)
             rows = [_results(loss, model, _cut(batch, slice(row, row + 1), slice(None))) for row in range(_TRIAL_ROWS)]
             halves = [_results(loss, *each) for each in _halves(model, batch)] if splits_sequences else []
@@ -138,6 +157,7 @@ class _SomeColumns:
         self._model = model
         self._whole = whole
         self._columns = columns
+        self.teacher = _SomeColumns(model.teacher, whole, columns) if model.teacher else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

@@ -19,6 +19,7 @@ from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.planning import branch, checks, recipe
 from tinyds.planning.code import changed_code, load_own_code, require_trust_in_a_record
+from tinyds.planning.frozen import plan_teacher
 from tinyds.planning.loss import plan_loss, try_own_loss
 from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, with_trained_context
 from tinyds.planning.optimizer import plan_optimizer, try_own_schedule, with_own_schedule
@@ -60,8 +61,11 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     if saved:
         warnings += [f"{change} since step {saved.progress.step:,}." for change in changed_code(code, saved)]
     loss, loss_settings = plan_loss(config, code.get("loss.type"), guard)
+    teacher = plan_teacher(config, corpus.primary, tokenizer, seq_len, saved, guard) if loss.has_teacher else None
+    if teacher:
+        checks.check_data(data, teacher.spec)
     if "loss.type" in code:
-        try_own_loss(loss, loss_settings.type, model, data, training.sequence_parallel_size > 1, guard)
+        try_own_loss(loss, loss_settings.type, model, teacher, data, training.sequence_parallel_size > 1, guard)
     own_optimizer, config = plan_optimizer(config, code.get("training.optim"), model, guard)
     config = with_own_schedule(config, code.get(SCHEDULER), guard)
     checks.check_data_settings(data, guard)
@@ -74,10 +78,12 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     precision = _precision(config, model, machine, saved, warnings)
     compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
     zero, zero_warnings = _zero(config, engine, precision, model)
-    checks.check_ranks_run_alike(model, layout_engine(engine, zero), machine.ranks)
-    checks.check_splitting(training.sequence_parallel_size, machine.ranks, model, data)
+    for spec in (model, teacher.spec) if teacher else (model,):
+        checks.check_ranks_run_alike(spec, layout_engine(engine, zero), machine.ranks)
+        checks.check_splitting(training.sequence_parallel_size, machine.ranks, spec, data)
     workload = Workload(
         model,
+        teacher,
         seq_len,
         data.has_documents_apart,
         precision,
@@ -86,8 +92,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         compiled,
         machine,
     )
-    size = model.size
-    budget = token_budget(training, data.samples * seq_len, size.trained_parameters, size.flops_per_token(seq_len))
+    budget = token_budget(training, data.samples * seq_len, model.size.trained_parameters, workload.flops_per_token)
     config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)
     config = recipe.with_chat_batch(config, data.samples)
     kept_batch = _batch_to_keep(saved, model, start)
@@ -112,6 +117,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     return Plan(
         machine=machine,
         model=model,
+        lora=config.settings.lora,
+        teacher=teacher,
         loss=loss,
         loss_settings=loss_settings,
         own_optimizer=own_optimizer,

@@ -3,12 +3,15 @@
 A new model's context is the longest sequence that it trains on, since it is of little use on longer ones.
 """
 
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
+from tinyds.config.bare_weights import has_config
 from tinyds.config.resolve import DEFAULT, Config, with_values
 from tinyds.config.schema import ModelSettings
 from tinyds.core.allow import Guard
@@ -16,11 +19,13 @@ from tinyds.core.errors import UserError
 from tinyds.core.user_code import UserCode, is_importable, is_instance, load_code, names_code
 from tinyds.data.manifest import Manifest
 from tinyds.data.packed import Corpus, PackedFolder, sequence_length
+from tinyds.models.adapter import ModelAdapter
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import (
     CONTEXT_FIELDS,
     ModelConfig,
     context_of,
+    describing,
     field_names,
     fields_of,
     model_config,
@@ -31,20 +36,22 @@ from tinyds.models.files import check_class
 from tinyds.models.own.build import OwnBuilder, config_class_of
 from tinyds.models.own.saved import code_of, registered_code
 from tinyds.models.pretrained import (
-    StoredWeights,
     about_unused,
     has_distinct_head,
     listed,
-    load_into,
+    open_base,
+    open_weights,
+    pretrained_weights,
     refuse_unused,
     unused_weights,
 )
 from tinyds.models.skeleton import skeleton
 from tinyds.models.spec import ModelSpec
 from tinyds.models.stock import StockBuilder
+from tinyds.models.tuning import Tuning, tune
 from tinyds.optim.optimizer import algorithm_of
-from tinyds.runs.locate import locate_model
-from tinyds.runs.state import TrainerState
+from tinyds.runs.locate import locate_model, locate_weights
+from tinyds.runs.state import Base, TrainerState
 from tinyds.storage.urls import is_storage_url, location_of
 from tinyds.tokenization.tokenizer import Tokenizer, is_overruled_beside
 
@@ -60,13 +67,15 @@ def plan_model(
     settings, recorded = config.settings.model, None
     if settings.pretrained:
         started_from = saved.settings["model.pretrained"] if saved else None
-        if saved and started_from and Path(started_from).is_relative_to(Path(settings.pretrained).expanduser()):
+        if saved and saved.base:
+            source = _base_to_resume_on(settings.pretrained, saved.base, config)
+        elif saved and started_from and Path(started_from).is_relative_to(Path(settings.pretrained).expanduser()):
             # The run has its own weights and config by now, so the folder that it started from may be gone.
             source, recorded = started_from, saved.model
             if is_storage_url(source) and saved.model.get("module"):  # whose code and arguments are read from there
                 source = locate_model(source)
         else:
-            source = locate_model(settings.pretrained)
+            source = locate_weights(settings.pretrained)
             check_models_tokenizer(source, data, tokenizer, guard)
             if saved:
                 _check_same_start(source, started_from, config, guard)
@@ -85,6 +94,30 @@ def plan_model(
     return model
 
 
+def _base_to_resume_on(pretrained: str, base: Base, config: Config) -> str:
+    """Where the base is now. It may have moved, and a run that it was taken from may have gone on."""
+    place = pretrained
+    if Path(base.source).is_relative_to(Path(pretrained).expanduser().absolute()):
+        place = os.path.relpath(base.source) if not Path(pretrained).expanduser().is_absolute() else base.source
+    try:
+        source = locate_weights(place)
+        open_base(base, source)
+    except UserError as error:
+        raise UserError(
+            f"cannot resume {config.settings.training.output_dir}, which needs its base, model.pretrained: {error}"
+        ) from error
+    return source
+
+
+def _tuner(config: Config, settings: ModelSettings, vocabulary: int, guard: Guard) -> Callable[[ModelAdapter], Tuning]:
+    lora = config.settings.lora
+    if lora.rank and not settings.pretrained:
+        raise UserError("LoRA adapts a model that is trained already. Name one with model.pretrained.")
+    if not lora.rank and (stated := lora.model_dump(exclude_defaults=True)):
+        guard.refuse(_IGNORED, f"lora.{next(iter(stated))} has no effect without lora.rank", "Set that, or remove it")
+    return functools.partial(tune, settings=settings, adapters=lora, vocabulary=vocabulary, guard=guard)
+
+
 def _stock(
     config: Config,
     settings: ModelSettings,
@@ -97,9 +130,14 @@ def _stock(
         if getattr(settings, name):
             guard.refuse(_IGNORED, f"model.{name} has no effect, because it is for a model.module", "Remove it")
     built = model_config(settings, data.manifest, recorded)
-    if settings.pretrained and not recorded and not config.stated("model.tie_word_embeddings"):
+    if (
+        settings.pretrained
+        and has_config(settings.pretrained)
+        and not recorded
+        and not config.stated("model.tie_word_embeddings")
+    ):
         began_tied = saved and saved.model.get("tie_word_embeddings")
-        if not began_tied and has_distinct_head(built, StoredWeights(settings.pretrained)):
+        if not began_tied and has_distinct_head(built, open_weights(settings.pretrained)):
             built.tie_word_embeddings = False
             guard.warn(f"{settings.pretrained} says that its head is tied, but holds a distinct one, which is kept.")
     if (
@@ -111,7 +149,8 @@ def _stock(
     ):
         built = recorded_config(saved.model)
         guard.warn(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
-    model = ModelSpec.of(settings, StockBuilder(settings, built), built.vocab_size, data.manifest.block_size)
+    tuner = _tuner(config, settings, built.vocab_size, guard)
+    model = ModelSpec.of(settings, StockBuilder(settings, built), built.vocab_size, data.manifest.block_size, tuner)
     if not saved and (described_by := settings.pretrained or settings.config):
         check_class(described_by, model.class_name, guard)
     if not saved and settings.pretrained:
@@ -122,10 +161,15 @@ def _stock(
 
 def _check_unused_weights(model: ModelSpec, source: str, data: Manifest, guard: Guard) -> None:
     """Refuse to leave out weights of `source`, other than those that the user's own settings take away."""
-    asked_for = model.build()
+    asked_for = model.build_untuned()
+    if not has_config(source):  # so the settings alone say what the weights are
+        for _ in pretrained_weights(asked_for.module, source):  # which refuses a missing one, or another shape
+            pass
+        refuse_unused(asked_for, source, unused_weights(asked_for.module, source), guard)
+        return
     if unused := unused_weights(asked_for.module, source):
         described = model_config(ModelSettings(pretrained=source), data)
-        if has_distinct_head(described, StoredWeights(source)):
+        if has_distinct_head(described, open_weights(source)):
             described.tie_word_embeddings = False
         never_used = set(unused_weights(skeleton(described, {}), source))
         refuse_unused(asked_for, source, [name for name in unused if name in never_used], guard)
@@ -139,7 +183,7 @@ def _own_code(settings: ModelSettings, is_recorded: bool) -> UserCode | None:
         return load_code(settings.module)
     if is_recorded:
         return None
-    described_by = settings.pretrained or settings.config
+    described_by = describing(settings.pretrained) or settings.config
     return code_of(described_by, settings.trust_remote_code) if described_by else registered_code(settings.model_type)
 
 
@@ -156,12 +200,13 @@ def _own(
     settings = _settings_for(config_class_of(code.factory), settings, config)
     builder = OwnBuilder.of(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
-    model = ModelSpec.of(settings, builder, data.manifest.vocab_size, seq_len)
+    vocabulary = data.manifest.vocab_size
+    model = ModelSpec.of(settings, builder, vocabulary, seq_len, _tuner(config, settings, vocabulary, guard))
     if builder.config:
         _refuse_ineffective(config, model, builder.config, data.manifest, None, saved, guard)
     if settings.pretrained and not saved:
-        built = model.build()
-        missing, unused = load_into(built.module, settings.pretrained, may_lack=bool(settings.module))
+        built = model.build_untuned()
+        missing, unused = builder.load_pretrained(built)
         refuse_unused(built, settings.pretrained, unused, guard)
         if missing:
             guard.warn(f"{settings.pretrained} lacks {listed(missing)}, which start as the constructor leaves them.")
@@ -234,13 +279,13 @@ def _check_same_start(source: str, started_from: str | None, config: Config, gua
         return
     if started_from:
         try:
-            before = StoredWeights(locate_model(started_from))
+            before = open_weights(locate_weights(started_from))
         except UserError:
             guard.warn(
                 f"the run goes on from its own weights, so {source} is not read. It started from {started_from}."
             )
             return
-        if Path(source).resolve() == Path(started_from).resolve() or before.equal(StoredWeights(source)):
+        if Path(source).resolve() == Path(started_from).resolve() or before.equal(open_weights(source)):
             return
     raise UserError(
         f"cannot resume {output_dir}: it started from {started_from or 'random weights'}, and model.pretrained is now "

@@ -13,7 +13,7 @@ import torch
 from tinyds.config.batch import Batch
 from tinyds.config.ds_config.resolve import ZeroConfig
 from tinyds.config.kept import KeptDefaults
-from tinyds.config.schema import LossSettings, ResolvedTraining
+from tinyds.config.schema import LoraSettings, LossSettings, ResolvedTraining
 from tinyds.core.user_code import UserCode, names_code
 from tinyds.data.order import DataPosition
 from tinyds.data.packed import Corpus, TokenStream
@@ -24,6 +24,7 @@ from tinyds.kernels.attention import Attention
 from tinyds.losses.base import Loss
 from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
+from tinyds.models.teacher import Teacher
 from tinyds.optim.own import OwnOptimizer
 from tinyds.optim.schedule import Schedule
 from tinyds.planning.workload import Workload
@@ -73,6 +74,8 @@ class Start:
 class Plan:
     machine: Machine
     model: ModelSpec
+    lora: LoraSettings
+    teacher: Teacher | None
     loss: Loss
     loss_settings: LossSettings
     own_optimizer: OwnOptimizer | None
@@ -130,17 +133,25 @@ class Plan:
 
     @property
     def step_rules(self) -> StepRules:
-        return StepRules(self.loss, self.own_optimizer, self.model.trained_roles, self.model.buffers, self.training)
+        return StepRules(
+            self.loss,
+            self.own_optimizer,
+            self.model.trained_roles,
+            frozenset(self.model.tuning.in_base),
+            self.model.buffers,
+            self.training,
+        )
 
     @property
     def flops(self) -> int:
         """Of the whole run."""
-        return self.tokens * self.model.size.flops_per_token(self.data.seq_len)
+        return self.tokens * self.workload.flops_per_token
 
     @property
     def workload(self) -> Workload:
         return Workload(
             self.model,
+            self.teacher,
             self.data.seq_len,
             self.data.has_documents_apart,
             self.training.precision,
@@ -159,9 +170,9 @@ class Plan:
     def saves_best(self) -> bool:
         return self.training.save_best and self.training.save_steps > 0
 
-    def attention_on(self, device: torch.device) -> Attention:
-        training = self.training
-        return Attention(device, training.precision, training.torch_compile, self.model.traits.sparse_attention)
+    def attention_on(self, device: torch.device, model: ModelSpec | None = None) -> Attention:
+        is_sparse = (model or self.model).traits.sparse_attention
+        return Attention(device, self.training.precision, self.training.torch_compile, is_sparse)
 
     def logs_at(self, step: int) -> bool:
         return self._is_due(step, self.training.logging_steps)
@@ -189,6 +200,7 @@ class Plan:
             model["pretrained"] = location_of(model["pretrained"])
         sections = {
             "model": model,
+            "lora": self.lora.model_dump(mode="json"),
             "data": {
                 "path": data.corpus.path,
                 "eval_path": list(data.eval_path),

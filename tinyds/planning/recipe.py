@@ -45,6 +45,7 @@ _FEW_STEPS = 140
 _MANY_STEPS = 1000
 
 _TUNING_RATE = 6e-4  # at the preset's width
+_LORA_RATE_FACTOR = 10  # its matrices start at zero, and their product moves a weight far less than a step would
 _FEWEST_STEPS_A_PASS = 100
 _LARGEST_CHAT_BATCH = 128
 _OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "embedding_weight_decay", *_LARGE_MOMENTA, *_LARGE_GUARDS)
@@ -207,6 +208,8 @@ def _with_tuning_rates(config: Config, width: int) -> Config:
     if config.origin(_LEARNING_RATE) != CHAT_ORIGIN:
         rate = min(training.learning_rate, _TUNING_RATE * min(1, _SMALL_WIDTH / width))
         ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
+    if config.settings.lora.rank:
+        ruled[_LEARNING_RATE] = float(f"{_LORA_RATE_FACTOR * ruled.get(_LEARNING_RATE, training.learning_rate):.3g}")
     given, values = config.settings.flat(), {}
     for key, value in ruled.items():
         is_as_given = config.kept.get(key, value) == given[key]  # and then it keeps the origin that it has

@@ -10,9 +10,10 @@ from functools import cached_property
 from tinyds.config.batch import MICRO_BATCH_TOKENS, Batch
 from tinyds.config.schema import TrainingSettings
 from tinyds.engines.layouts import Layout, StateBytes, others_share
-from tinyds.kernels import attention, attention_cuda, loss_cpu, loss_cuda
+from tinyds.kernels import attention, attention_cuda, distill, loss_cpu, loss_cuda
 from tinyds.kernels.sequence_parallel import heads_to_exchange
 from tinyds.models.spec import ModelSpec
+from tinyds.models.teacher import Teacher
 from tinyds.optim.optimizer import Algorithm, algorithm_of
 from tinyds.optim.own import OwnOptimizer
 from tinyds.runtime.hardware import Machine
@@ -30,6 +31,7 @@ class Workload:
     """What the costs depend on, apart from the layout and the batch."""
 
     model: ModelSpec
+    teacher: Teacher | None
     seq_len: int
     has_documents_apart: bool
     precision: str
@@ -47,18 +49,28 @@ class Workload:
         """Bytes in a weight or an activation, as the model computes with it."""
         return 4 if self.precision == "fp32" else 2
 
+    @property
+    def flops_per_token(self) -> int:
+        teaching = self.teacher.flops_per_token(self.seq_len) if self.teacher else 0
+        return self.model.size.flops_per_token(self.seq_len) + teaching
+
     @cached_property
     def state(self) -> StateBytes:
-        size, width = self.model.size, self.working_width
+        model, width = self.model, self.working_width
+        in_base = sum(model.shapes[name].numel() for name in model.tuning.in_base)
+        unsaved = [(model, in_base), *([(self.teacher.spec, self.teacher.size.parameters)] if self.teacher else [])]
+        sizes = [spec.size for spec, _ in unsaved]
         return StateBytes(
             width,
-            weights=4 * size.parameters,
-            gradient=4 * size.trained_parameters,
+            weights=4 * (model.size.parameters - in_base),
+            unsaved=sum(4 * values for _, values in unsaved),
+            unsaved_of_own_code=sum(4 * values for spec, values in unsaved if not spec.is_stock),
+            gradient=4 * model.size.trained_parameters,
             moments=self._optimizer_bytes,
-            working_weights=width * size.parameters,
-            working_gradient=width * size.trained_parameters,
-            outside_blocks=width * size.outside_blocks,
-            largest_block=width * size.in_largest_block,
+            working_weights=width * sum(size.parameters for size in sizes),
+            working_gradient=width * model.size.trained_parameters,
+            outside_blocks=width * sum(size.outside_blocks for size in sizes),
+            largest_block=width * max(size.in_largest_block for size in sizes),
             on_gpu=self.on_gpu,
         )
 
@@ -97,7 +109,7 @@ class Workload:
             kept = tokens * layers * config.hidden_size * residual_width
             for_a_blocks_gradients += kept_by_a_block
         # The loss's buffers are gone before the first block's gradients appear.
-        return kept + max(self._loss_bytes(tokens), for_a_blocks_gradients)
+        return kept + max(self._loss_bytes(tokens) + self._teachers_bytes(tokens), for_a_blocks_gradients)
 
     def _kept_bytes_per_token(self, layout: Layout, batch: Batch) -> float:
         config, model = self.model.config, self.model
@@ -128,6 +140,18 @@ class Workload:
             return 0
         keys = attention_cuda.MASKED_BAND_ROWS + window
         return getattr(config, "num_hidden_layers", 1) * keys + self.model.size.attention_width
+
+    def _teachers_bytes(self, tokens: int) -> float:
+        """One of its blocks' activations or, after those, a chunk of both models' logits with their softmax."""
+        if self.teacher is None:
+            return 0
+        spec = self.teacher.spec
+        in_a_block = (
+            self.working_width * spec.traits.saved_values_per_token / getattr(spec.config, "num_hidden_layers", 1)
+        )
+        vocabulary = spec.config.vocab_size
+        rows = min(tokens, distill.chunk_tokens(vocabulary, self.on_gpu)) if spec.traits.head else tokens
+        return max(tokens * in_a_block, 12 * vocabulary * rows)
 
     def _loss_bytes(self, tokens: int) -> int:
         vocabulary, hidden_size = self.model.config.vocab_size, self.model.config.hidden_size

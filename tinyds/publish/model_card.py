@@ -23,15 +23,26 @@ from transformers import pipeline
 messages = [{"role": "user", "content": "What is the capital of France?"}]
 print(pipeline("text-generation", "PATH_OR_REPOSITORY")(messages)[0]["generated_text"][-1]["content"])
 ```"""
+_ADAPTER_USAGE = """```python
+from peft import PeftModel
+
+model = PeftModel.from_pretrained(base_model, "PATH_OR_REPOSITORY")
+```"""
 _LEFT_OUT = ("training.output_dir", "training.push_to_hub", "training.hub_model_id", "training.hub_private_repo")
-_NAMES_A_MODEL = ("pretrained", "config", "tokenizer_name")  # a path, or a name on the Hub
+_NAMES_A_MODEL = ("pretrained", "config", "tokenizer_name", "teacher")  # a path, or a name on the Hub
 _NAMES_A_PATH = ("path", "eval_path", "data", "eval_tasks", "module", "checkpoint", "resume_from_checkpoint")
 _SPLITS = {"train": "training", "eval": "validation", "test": "test"}
 _FIGURES = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f", "tokens": ",.0f"}
 
 
-def model_card(title: str, source: str, module: ModuleRecord | None = None, brings_its_class: bool = False) -> str:
-    """`module` is the record of a user's own code. transformers opens that only if the folder `brings_its_class`."""
+def model_card(
+    title: str, sources: list[str], module: ModuleRecord | None = None, brings_its_class: bool = False
+) -> str:
+    """The card of one model, or of the mean of several checkpoints.
+
+    `module` is the record of a user's own code. transformers opens that only if the folder `brings_its_class`.
+    """
+    source = sources[-1]
     module = None if brings_its_class else module
     heading = re.sub(r"[^\w ,]", "", title)  # a config.json can name its class anything
     front_matter = _FRONT_MATTER.replace("transformers", "pytorch") if module else _FRONT_MATTER
@@ -43,6 +54,20 @@ def model_card(title: str, source: str, module: ModuleRecord | None = None, brin
     if brings_its_class:
         usage = usage.replace('REPOSITORY"', 'REPOSITORY", trust_remote_code=True')
     parts += _own_usage(module) if module else [usage]
+    if len(sources) > 1:
+        steps = ", ".join(f"{Checkpoint(Path(each)).state().progress.step}" for each in sources)
+        parts.append(f"Its weights are the mean of those at steps {steps}. The results below are of the last alone.")
+    return "\n\n".join([*parts, *_history(source)]) + "\n"
+
+
+def adapter_card(source: str) -> str:
+    parts = [_FRONT_MATTER.replace("transformers", "peft"), "# A LoRA adapter", "Exported by tinyds.", _ADAPTER_USAGE]
+    return "\n\n".join([*parts, *_history(source)]) + "\n"
+
+
+def _history(source: str) -> list[str]:
+    """The results, the settings and the lineage, if tinyds trained the model."""
+    parts = []
     if (Path(source) / STATE).is_file():
         state = Checkpoint(Path(source)).state()
         step = state.progress.step
@@ -55,7 +80,7 @@ def model_card(title: str, source: str, module: ModuleRecord | None = None, brin
         results = {kind: run.results(kind) for kind in _SPLITS}
         parts += _training_sections(run.finished_at() or 0, results, run.settings())
         parts += _lineage(run.settings(), lineage_behind(source))
-    return "\n\n".join(parts) + "\n"
+    return parts
 
 
 def _own_usage(module: ModuleRecord) -> list[str]:
@@ -81,6 +106,8 @@ def _training_sections(step: int, results: dict[str, dict[str, Any]], settings: 
     with_values = {
         key: value for key, value in settings.items() if value not in (None, {}, []) and key not in _LEFT_OUT
     }
+    if not settings.get("lora.rank"):
+        with_values = {key: value for key, value in with_values.items() if not key.startswith("lora.")}
     return [
         f"## Results at step {step:,}",
         "\n".join(rows),
@@ -101,7 +128,7 @@ def _without_paths(value: Any, setting: str = "") -> Any:
     if not isinstance(value, str) or name == "sample_prompts":
         return value
     is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not Path(value).exists()
-    is_path = name in _NAMES_A_PATH or (name in _NAMES_A_MODEL and not is_hub_name)
+    is_path = ".py:" in value or name in _NAMES_A_PATH or (name in _NAMES_A_MODEL and not is_hub_name)
     return _name_of(value) if is_path or re.match(r"[/~]|\.\.?/|\w+://", value) else value
 
 

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -28,11 +28,17 @@ _LINE = re.compile(r"([0-9a-f]{64})  ((?:\w+/)*[^/\\\x00-\x1f]+)\n")
 
 STATE = "trainer_state.json"
 OPTIMIZER_PREFIX = "optimizer"
+TRAINED_PREFIX = "trained"  # in place of "model", so that transformers never takes a part of the weights for all
 
 LAST_ENTRY = "config.json"
 _WEIGHTS = "model*.safetensors*"
 # People edit these on purpose, for example to add a chat template. A change to one is named, but stops nothing.
 _EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+WeightsWriter = Callable[
+    [Path], dict[str, str]
+]  # writes a whole model's weights in a folder, and gives their checksums
 
 
 class Damaged(TinydsError):
@@ -149,6 +155,27 @@ class Checkpoint:
         checksums = self._checksums().items()
         return {name: each for name, each in checksums if name != STATE and not _is_optimizers(name)}
 
+    def trained_files(self) -> list[Path]:
+        """The files of weights, if the checkpoint holds only what trains."""
+        return [
+            self.path / name for name in self._checksums() if fnmatch.fnmatch(name, f"{TRAINED_PREFIX}*.safetensors")
+        ]
+
+    def trained_parameters(self) -> set[str]:
+        """The parameters that the optimizer has state for."""
+        names = set()
+        for name in filter(_is_optimizers, self._checksums()):
+            with safe_open(self.path / name, "pt") as file:
+                names |= {key.rpartition(".")[0] for key in file.keys()}  # noqa: SIM118
+        return names
+
+    def copy_weights(self, folder: Path) -> dict[str, str]:
+        """Copy the files of a whole model's weights, and return their checksums."""
+        weights = {name: each for name, each in self.model_checksums().items() if fnmatch.fnmatch(name, _WEIGHTS)}
+        for name in weights:
+            shutil.copyfile(self.path / name, folder / name)
+        return weights
+
     def set_aside(self) -> Path:
         """Rename a damaged checkpoint, so that it is kept but not used."""
         return self.path.rename(unused_path(self.path.with_suffix(".damaged")))
@@ -208,23 +235,24 @@ class FinalModel:
                 damage.append(problem)
         return damage, edits
 
-    def write(self, checkpoint: Checkpoint, metadata: Mapping[str, bytes], earlier_name: str) -> None:
-        """Copy the model out of a checkpoint. A different one that is there is renamed to `earlier_name`, and kept.
+    def write(self, write_weights: WeightsWriter, metadata: Mapping[str, bytes], earlier_name: str) -> None:
+        """Write the model. A different one that is there is renamed to `earlier_name`, and kept.
 
         `metadata` has the files other than the weights. They may be repaired versions of the checkpoint's own.
         """
-        weights = {name: each for name, each in checkpoint.model_checksums().items() if fnmatch.fnmatch(name, _WEIGHTS)}
+        partial = self.path.with_name(".final.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        weights = write_weights(partial)
         checksums = weights | {name: hashlib.sha256(content).hexdigest() for name, content in metadata.items()}
         listing = checksums_file(checksums, LAST_ENTRY)
         if (self.path / CHECKSUMS).is_file() and (self.path / CHECKSUMS).read_bytes() == listing:
             damage, _ = self.verify()
             if not damage:
+                shutil.rmtree(partial)
                 return
-        partial = self.path.with_name(".final.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
         for name in weights:
-            flush_to_disk(shutil.copyfile(checkpoint.path / name, partial / name))
+            flush_to_disk(partial / name)
         write_files(partial, {**metadata, CHECKSUMS: listing})
         if self.path.is_dir():
             self._copy_added_files_to(partial)

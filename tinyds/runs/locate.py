@@ -1,17 +1,20 @@
 """Finds the model or the checkpoint that an argument or a setting names."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from tinyds import migrations
+from tinyds.config.bare_weights import is_weights_file
 from tinyds.core import console
 from tinyds.core.errors import TinydsError, UserError
+from tinyds.core.formatting import counted
 from tinyds.core.options import option
 from tinyds.runs.checkpoint import CHECKSUMS, DIVERGENCE, STATE, Checkpoint, FinalModel
 from tinyds.runs.directory import ranked_by_validation
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.run_folder import RunFolder
-from tinyds.runs.state import TrainerState
+from tinyds.runs.state import Base, TrainerState
 from tinyds.runs.stored import fetch_saved, fetch_states
 from tinyds.storage.urls import storage_url
 
@@ -26,6 +29,59 @@ def locate_model(model: str | Path, best: bool = False) -> str:
     if divergence := divergence_behind(located):
         console.warn(f"{located} is from after its run diverged, at step {divergence.step:,}.")
     return located
+
+
+def locate_weights(pretrained: str) -> str:
+    """As `locate_model`, but this also takes bare weights: a file, or a folder with only a model.safetensors."""
+    path = Path(pretrained).expanduser()
+    if is_weights_file(path) and not storage_url(pretrained):
+        if not path.is_file():
+            raise UserError(f"{pretrained} does not exist. Check the path.")
+        return str(path)
+    is_ours = (path / CHECKSUMS).exists()
+    return (
+        str(path)
+        if (path / "model.safetensors").is_file() and not is_ours and not run_of(str(path))
+        else locate_model(pretrained)
+    )
+
+
+def last_checkpoints(model: str | Path, count: int) -> list[str]:
+    """A run's newest `count` checkpoints, verified, with the oldest first."""
+    run = RunFolder(_local(model, "a run folder"))
+    if not run.is_run:
+        raise UserError(f"{option('average')} takes the mean of a run's checkpoints, and {model} is not a run folder.")
+    steps = run.checkpoints.steps()
+    if len(steps) < count:
+        raise UserError(
+            f"{model} has {counted(len(steps), 'checkpoint')}, too few for {option('average')} {count}. A run keeps "
+            "more with training.save_total_limit, and saves more often with training.save_steps."
+        )
+    return [locate_model(run.checkpoints.at(step).path) for step in steps[-count:]]
+
+
+def base_of(located: str) -> Base | None:
+    """The record of its base, if this is a checkpoint that holds only what trains."""
+    path = Path(located)
+    return Checkpoint(path).state().base if (path / STATE).is_file() and (path / CHECKSUMS).is_file() else None
+
+
+def locate_base(base: Base, checkpoint: str) -> str:
+    """Find a checkpoint's base: where its run last had it, or else where that checkpoint did."""
+    run = run_of(checkpoint)
+    newest = run.checkpoints.newest_state() if run else None
+    states = [newest] if newest and newest.base else []
+    states.append(Checkpoint(Path(checkpoint)).state())
+    places = [
+        place for state in states if state.base for place in (state.base.source, state.settings["model.pretrained"])
+    ]
+    for place in dict.fromkeys(places):
+        with contextlib.suppress(UserError):
+            return locate_weights(place)
+    raise UserError(
+        f"{checkpoint} holds only what its run has trained, and needs its base, {base.source}, which is gone. Put that "
+        "back, or use the run's final model, which is whole."
+    )
 
 
 def _locate(model: str | Path, best: bool) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tinyds import migrations
+from tinyds.config.bare_weights import folder_of_weights, has_config
 from tinyds.core import console
 from tinyds.core.errors import UserError
 from tinyds.data.manifest import end_ids
@@ -35,7 +36,11 @@ def files_for_run(
     manifest = data.manifest
     folder = data.tokenizer_path
     generation = {"bos_token_id": manifest.bos_id, "eos_token_id": manifest.eos_id, "pad_token_id": manifest.eos_id}
-    if pretrained and (start := _model_folder(checkpoint.path if checkpoint else pretrained)):
+    if (
+        pretrained
+        and (checkpoint or has_config(pretrained))
+        and (start := _model_folder(checkpoint.path if checkpoint else folder_of_weights(pretrained)))
+    ):
         original = _original_folder(start)
         generation = _stated_generation(original) or generation
         data_knows_more = _has_lost_its_config(original) and not _has_lost_its_config(folder)

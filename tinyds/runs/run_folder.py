@@ -26,7 +26,7 @@ from tinyds.core import console
 from tinyds.core.errors import UserError, explained
 from tinyds.core.files import to_json, unused_path, write_text
 from tinyds.core.locks import LockHeld, locked
-from tinyds.runs.checkpoint import FinalModel
+from tinyds.runs.checkpoint import FinalModel, WeightsWriter
 from tinyds.runs.directory import CheckpointDirectory, Retention
 from tinyds.runs.divergence import Divergence, LossWatch
 from tinyds.runs.metrics import read_metrics
@@ -269,14 +269,14 @@ class RunFolder:
         has_checkpoints = self.checkpoints.steps() or self.checkpoints.set_aside()
         return self.is_run and bool(has_checkpoints or self.finished_at() or self._settings_files.were_recorded)
 
-    def replace_final(self, step: int, metadata: Mapping[str, bytes]) -> None:
-        """Make the checkpoint of `step` the final model. An earlier one is kept beside it, with its results."""
+    def replace_final(self, step: int, write_weights: WeightsWriter, metadata: Mapping[str, bytes]) -> None:
+        """Make the model of `step` the final one. An earlier one is kept beside it, with its results."""
         earlier_step = self.finished_at()
         if earlier_step in (None, step):
-            FinalModel(self.final).write(self.checkpoints.at(step), metadata, earlier_name="final.replaced")
+            FinalModel(self.final).write(write_weights, metadata, earlier_name="final.replaced")
         else:
             kept = unused_path(self.path / f"final-step-{earlier_step:08}")
-            FinalModel(self.final).write(self.checkpoints.at(step), metadata, earlier_name=kept.name)
+            FinalModel(self.final).write(write_weights, metadata, earlier_name=kept.name)
             for kind in RESULT_KINDS:
                 if self.results_file(kind).exists():
                     self.results_file(kind).rename(unused_path(self.path / f"{kept.name}.{kind}_results.json"))

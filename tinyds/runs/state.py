@@ -51,6 +51,27 @@ class Ancestor(BaseModel, frozen=True):
     learning_rate: float  # at that step
 
 
+class LoraRecord(BaseModel, frozen=True):
+    """What it takes to merge LoRA's matrices into their layers, or to write them as an adapter."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    layers: tuple[str, ...]  # by path
+    transposed: tuple[str, ...]  # those of them whose weight is stored as (inputs, outputs), as in GPT-2
+    target_modules: tuple[str, ...]  # the shortest names by which peft finds those layers and no others
+
+
+class Base(BaseModel, frozen=True):
+    """The pretrained weights that a checkpoint leaves out, because they are frozen."""
+
+    source: str  # an absolute path, a URL or a Hub name
+    names: dict[str, str]  # each tensor's name in the model, and in the base
+    is_converted: bool  # whether those are its names once transformers has loaded it, and not in its files
+    sha256: str  # of those tensors
+    lora: LoraRecord | None
+
+
 class TrainerState(BaseModel):
     format_version: int = FORMAT_VERSION
     progress: Progress
@@ -68,6 +89,9 @@ class TrainerState(BaseModel):
 
     code: dict[str, str] = {}  # for the user's own loss, optimizer and schedule: a digest of the source, by setting
     learning_rate: float | None = None  # of this step, for a schedule that only the user's code knows
+
+    base: Base | None = None  # if the checkpoint holds only what trains
+    teacher_sha256: str | None = None  # of the weights of loss.teacher
 
     def model_changes(self, model: dict[str, Any]) -> list[str]:
         """Describe how `model` differs from the saved one. Of another architecture, only the type is named."""

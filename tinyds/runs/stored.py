@@ -20,7 +20,7 @@ from tinyds.storage.urls import StorageUrl
 
 _CHECKPOINT = r"checkpoints/step-\d{8,}(\.damaged(-\d+)?)?"
 _FINAL = r"final(\.replaced|-step-\d{8,})?(-\d+)?"
-_TENSORS = r"(model|optimizer)(-\d+-of-\d+)?\.safetensors"
+_TENSORS = r"(model|trained|optimizer)(-\d+-of-\d+)?\.safetensors"
 _RESULTS = r"(final-step-[\d-]+\.)?(train|eval|test)_results\.json(-\d+)?"
 _SETTINGS_AND_METRICS = r"\.tinyds-run|config(\.edited)?\.yaml(-\d+)?|ds_config\.json|metrics\.jsonl"
 _RECORDS = rf"{_SETTINGS_AND_METRICS}|{_RESULTS}"

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from tinyds.core.errors import TinydsError, explained, system_error_behind
 from tinyds.core.files import flush_to_disk, sha256_of, write_files
-from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, checksums_file
+from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, TRAINED_PREFIX, checksums_file
 from tinyds.runs.directory import CheckpointDirectory, Retention
 from tinyds.runs.divergence import Diverged
 from tinyds.runs.run_storage import RunStorage
@@ -86,12 +86,13 @@ class CheckpointWriter:
 
     def _write(self, weights: Tensors, moments: Tensors, state: TrainerState) -> None:
         world, step = self._world, state.progress.step
+        prefix = TRAINED_PREFIX if state.base else "model"
         partial = self._directory.at(step).path.with_suffix(".partial")
         retention = Retention(state.progress, self._keep)
         try:
             # The last checkpoint has proved itself by now, so the one before it can make room.
             world.on_leader(lambda: self._directory.prune(retention))
-            shares = world.on_each(lambda: self._write_share(partial, weights, moments, step))
+            shares = world.on_each(lambda: self._write_share(partial, prefix, weights, moments, step))
             self._storage.collect(partial, [share.checksums for share in shares], world)
             world.on_leader(lambda: self._commit(partial, shares, state))
             world.on_leader(lambda: self._directory.prune(retention))
@@ -106,7 +107,7 @@ class CheckpointWriter:
             weights.clear()
             moments.clear()
 
-    def _write_share(self, folder: Path, weights: Tensors, moments: Tensors, step: int) -> _WrittenShare:
+    def _write_share(self, folder: Path, prefix: str, weights: Tensors, moments: Tensors, step: int) -> _WrittenShare:
         for name, tensor in (weights | moments).items():
             if name in self._untrained or not tensor.numel():  # which may be a mask that holds infinities
                 continue
@@ -116,7 +117,7 @@ class CheckpointWriter:
         rank, ranks = self._world.rank, self._world.size
         ending = f"-{rank + 1:05}-of-{ranks:05}.safetensors" if ranks > 1 else ".safetensors"
         checksums = {}
-        for name, tensors in ((f"model{ending}", weights), (f"{OPTIMIZER_PREFIX}{ending}", moments)):
+        for name, tensors in ((f"{prefix}{ending}", weights), (f"{OPTIMIZER_PREFIX}{ending}", moments)):
             if tensors:
                 try:
                     save_file(tensors, folder / name, metadata={"format": "pt"})
@@ -126,12 +127,12 @@ class CheckpointWriter:
                 flush_to_disk(folder / name)
                 checksums[name] = sha256_of(folder / name)
         weight_bytes = sum(tensor.nbytes for tensor in weights.values())
-        return _WrittenShare(checksums, dict.fromkeys(weights, f"model{ending}"), weight_bytes)
+        return _WrittenShare(checksums, dict.fromkeys(weights, f"{prefix}{ending}"), weight_bytes)
 
     def _commit(self, partial: Path, shares: list[_WrittenShare], state: TrainerState) -> None:
         """Add the small files and the checksums, and give the folder its real name."""
         files = {**self.metadata_files, STATE: state.model_dump_json(indent=2).encode()}
-        if self._world.size > 1:
+        if self._world.size > 1 and not state.base:
             index = {
                 "metadata": {"total_size": sum(share.weight_bytes for share in shares)},
                 "weight_map": dict(sorted(entry for share in shares for entry in share.weight_map.items())),

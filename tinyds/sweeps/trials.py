@@ -92,7 +92,7 @@ class Trial:
             steps=plan.steps,
             flops=plan.flops,
             parameters=plan.model.size.parameters,
-            flops_per_token=plan.model.size.flops_per_token(plan.data.seq_len),
+            flops_per_token=plan.workload.flops_per_token,
             memory_bytes=plan.workload.memory_bytes(plan.layout, plan.batch),
             model_type=plan.model.config.model_type,
             uses_zero=plan.zero is not None,

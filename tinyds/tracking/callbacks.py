@@ -1,11 +1,15 @@
 """A program's own hooks into a run."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tinyds.core.errors import UserError
 from tinyds.core.heartbeat import heartbeat
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass
@@ -15,6 +19,21 @@ class Event:
     step: int
     metrics: Mapping[str, float]
     stop_requested: bool = False
+    logged: dict[str, float] = field(default_factory=dict, repr=False)
+    _gather_weights: Callable[[], "dict[str, Tensor]"] | None = field(default=None, repr=False)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Log figures of your own at this step, by their tags, wherever the run's go."""
+        for tag, value in metrics.items():
+            if not isinstance(tag, str) or tag in ("", "step", *self.metrics):
+                raise UserError(f"a callback cannot log under {tag!r}. Give a tag of your own, such as mine/accuracy.")
+            self.logged[tag] = float(value)
+
+    def weights(self) -> "dict[str, Tensor]":
+        """A copy of the whole model's state dict, in fp32 on the CPU, with any LoRA merged. Any engine has this."""
+        if self._gather_weights is None:
+            raise UserError("an event has the weights only during the call that it is given to.")
+        return self._gather_weights()
 
     def stop(self) -> None:
         """Ask all ranks to save and pause after this step."""
@@ -48,9 +67,13 @@ class Callbacks:
         self.any = bool(callbacks)
         self.want_to_stop = False
 
-    def call(self, method: str, step: int, metrics: Mapping[str, float]) -> None:
+    def call(
+        self, method: str, step: int, metrics: Mapping[str, float], gather_weights: Callable[[], "dict[str, Tensor]"]
+    ) -> dict[str, float]:
+        """Returns what the callbacks have logged."""
+        logged: dict[str, float] = {}
         for callback in self._callbacks:
-            event = Event(step, dict(metrics))
+            event = Event(step, dict(metrics), logged=logged, _gather_weights=gather_weights)
             try:
                 # An evaluation of the user's own may take any time, and show no progress.
                 with heartbeat.grace_period("in a callback") if method == "on_evaluation" else contextlib.nullcontext():
@@ -58,7 +81,9 @@ class Callbacks:
             except Exception as error:
                 self._error = self._error or error
                 event.stop()
+            event._gather_weights = None  # the other ranks will have gone on
             self.want_to_stop |= event.stop_requested
+        return logged
 
     def raise_any_error(self) -> None:
         if self._error:

@@ -14,7 +14,6 @@ from rich.table import Column
 from tinyds.core import console, formatting
 from tinyds.core.errors import cause_of
 from tinyds.runs.metrics import MetricsFile
-from tinyds.tracking.callbacks import Callbacks
 from tinyds.tracking.evaluation import evaluation_lines
 from tinyds.tracking.tensorboard import TensorBoardLog
 from tinyds.tracking.trackers.process import Trackers
@@ -60,6 +59,8 @@ class Report:
     def describe(self, config_text: str, settings: Mapping[str, Any]) -> None: ...
     def training(self, step: int, scalars: Mapping[str, float]) -> None: ...
     def evaluation(self, step: int, scalars: Mapping[str, float], samples: Sequence[str]) -> None: ...
+    def add(self, scalars: Mapping[str, float]) -> None: ...
+
     def step_done(self, step: int) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
@@ -68,11 +69,8 @@ class Report:
 class LeaderReport(Report):
     """The first rank's report: the terminal, metrics.jsonl, TensorBoard and any trackers."""
 
-    def __init__(
-        self, metrics: Path, tensorboard: Path, resumed_at: int, steps: int, callbacks: Callbacks, trackers: Trackers
-    ) -> None:
+    def __init__(self, metrics: Path, tensorboard: Path, resumed_at: int, steps: int, trackers: Trackers) -> None:
         self._trackers = trackers
-        self._callbacks = callbacks
         self._metrics = GuardedLog(str(metrics), functools.partial(MetricsFile, metrics), resumed_at)
         self._tensorboard = GuardedLog(str(tensorboard), functools.partial(TensorBoardLog, tensorboard), resumed_at)
         self._step = resumed_at  # the last that was done
@@ -96,7 +94,6 @@ class LeaderReport(Report):
 
     def training(self, step: int, scalars: Mapping[str, float]) -> None:
         self._scalars |= scalars
-        self._callbacks.call("on_step", step, scalars)
         if (skipped := scalars["train/skipped_steps"]) > self._skipped:
             console.warn(f"step {step}: {skipped:.0f} step(s) skipped so far, for gradients that were not finite.")
             self._skipped = skipped
@@ -120,12 +117,15 @@ class LeaderReport(Report):
         if scalars:
             for line in evaluation_lines(scalars):
                 console.say(f"{self._label(step)}  {line}", style="bold")
-            self._callbacks.call("on_evaluation", step, scalars)
         if samples:
             self._tensorboard.write(self._step, lambda log: log.samples(step, list(samples)))
             self._trackers.samples(step, samples)
             quoted = [textwrap.indent(text.strip("\n"), "  | ", lambda line: True) for text in samples]
             console.say("\n\n".join(quoted), style="dim")
+
+    def add(self, scalars: Mapping[str, float]) -> None:
+        """Log a callback's own figures with this step's."""
+        self._scalars |= scalars
 
     def step_done(self, step: int) -> None:
         if self._scalars:

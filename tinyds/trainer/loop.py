@@ -10,7 +10,9 @@ from tinyds.data.loader import Loader
 from tinyds.engines.base import Engine, Readout, StepResult
 from tinyds.planning.plan import Plan
 from tinyds.runs.directory import is_new_best
+from tinyds.runs.state import Base
 from tinyds.runs.writer import CheckpointWriter
+from tinyds.tracking.callbacks import Callbacks
 from tinyds.tracking.report import Report
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.meter import Meter
@@ -18,17 +20,20 @@ from tinyds.trainer.profiling import Profiler
 from tinyds.trainer.recovery import describe_divergence
 from tinyds.trainer.resume import trainer_state
 from tinyds.trainer.stopping import StopFlags, StopReason
+from tinyds.trainer.whole_weights import standing_by
 
 
 @dataclass
 class Loop:
     plan: Plan
     engine: Engine
+    base: Base | None  # the frozen weights that checkpoints leave out
     loader: Loader
     meter: Meter
     evaluator: Evaluator
     checkpoints: CheckpointWriter
     report: Report
+    callbacks: Callbacks
     profiler: Profiler
     stop_flags: StopFlags
 
@@ -52,7 +57,9 @@ class Loop:
             self.watch_loss(step, result)
             stop = self.stop_flags.outcome(step, result.reading.stop_flag)
             if plan.logs_at(step):
-                report.training(step, meter.scalars())
+                scalars = meter.scalars()
+                report.training(step, scalars)
+                self.call_back("on_step", step, scalars)
             validation = {}
             if plan.evaluates_at(step):
                 validation = self.evaluate(step)
@@ -87,8 +94,20 @@ class Loop:
         with self.meter.clock_paused():
             heartbeat.reach(f"evaluating step {step}", Phase.BETWEEN_STEPS)
             validation = self.evaluator.validation()
-            self.report.evaluation(step, self.evaluator.scalars(validation), self.evaluator.samples())
+            self.report_evaluation(step, self.evaluator.scalars(validation), self.evaluator.samples())
         return validation
+
+    def report_evaluation(self, step: int, scalars: dict[str, float], samples: list[str]) -> None:
+        self.report.evaluation(step, scalars, samples)
+        if scalars:
+            self.call_back("on_evaluation", step, scalars)
+
+    def call_back(self, method: str, step: int, scalars: dict[str, float]) -> None:
+        """Call the first rank's callbacks. The other ranks stand by, in case one of those asks for the weights."""
+        if self.stop_flags.has_callbacks:
+            with standing_by(self.plan, self.engine, self.base) as whole_weights:
+                if whole_weights:
+                    self.report.add(self.callbacks.call(method, step, scalars, whole_weights))
 
     def save(self, validation: dict[str, Any], only_as_best: bool) -> None:
         progress = self.meter.progress
@@ -100,4 +119,4 @@ class Loop:
         with self.meter.clock_paused(), self.meter.timing("save_wait_seconds"):
             heartbeat.reach(f"saving step {progress.step}", Phase.BETWEEN_STEPS)
             self.report.flush()
-            self.checkpoints.save(self.engine.state(), trainer_state(self.plan, self.engine, progress))
+            self.checkpoints.save(self.engine.state(), trainer_state(self.plan, self.engine, progress, self.base))

@@ -147,7 +147,7 @@ class Meter:
         self._last_logged_step = progress.step
         self._last_logged_seconds = progress.train_seconds
         tokens_per_second = steps_per_second * plan.tokens_per_step
-        flops_per_second = tokens_per_second * plan.model.size.flops_per_token(plan.data.seq_len)
+        flops_per_second = tokens_per_second * plan.workload.flops_per_token
         peak_bytes, wait_shares = self._world.gather_numbers(peak_memory_bytes(self._world.device), self._waiting.share)
         return {
             "perf/tokens_per_second": tokens_per_second,

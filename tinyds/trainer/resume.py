@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tinyds.config.schema import LEARNING_KEYS
+from tinyds.config.schema import LEARNING_KEYS, TUNING_KEYS
 from tinyds.core import console
 from tinyds.core.allow import Guard
 from tinyds.core.errors import TinydsError, UserError
@@ -18,6 +18,7 @@ from tinyds.models.spec import ModelSpec
 from tinyds.optim.scaler import LossScale
 from tinyds.planning import branch
 from tinyds.planning.code import changed_code, code_named_in
+from tinyds.planning.frozen import open_planned_base
 from tinyds.planning.model import changed_source_files
 from tinyds.planning.plan import DERIVED, Plan
 from tinyds.runs.checkpoint import Checkpoint
@@ -26,13 +27,13 @@ from tinyds.runs.divergence import LossWatch
 from tinyds.runs.locate import branch_point
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.run_storage import RunStorage
-from tinyds.runs.state import Progress, TrainerState, changes
+from tinyds.runs.state import Base, Progress, TrainerState, changes
 from tinyds.runtime.distributed import World
 from tinyds.storage.urls import location_of
 
 # These decide which samples a step gets, or what the optimizer's state means, so a resume may not change them.
 _FIXED_BUT_FOR_A_BRANCH = ("data.seq_len", "training.global_batch_size")
-_FIXED = ("training.seed", "training.optim")
+_FIXED = ("training.seed", "training.optim", *TUNING_KEYS)
 # These belong to one command and not to the run, so a change to them is not worth a mention.
 _PER_COMMAND = (
     "training.stop_at_step",
@@ -172,7 +173,7 @@ def computes_something_else(model: ModelSpec, state: TrainerState) -> bool:
     return not np.allclose(model.traits.behaviour, state.behaviour, rtol=1e-3, atol=1e-5)
 
 
-def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerState:
+def trainer_state(plan: Plan, engine: Engine, progress: Progress, base: Base | None) -> TrainerState:
     return TrainerState(
         progress=progress,
         optimizer_updates=engine.optimizer.updates,
@@ -186,6 +187,8 @@ def trainer_state(plan: Plan, engine: Engine, progress: Progress) -> TrainerStat
         source=plan.model.source_digests(),
         behaviour=list(plan.model.traits.behaviour),
         shapes=_own_shapes(plan),
+        base=base,
+        teacher_sha256=plan.teacher.sha256 if plan.teacher else None,
         code={key: code.digest() for key, code in plan.code.items()},
         learning_rate=plan.schedule.learning_rate_at(progress.step),
     )
@@ -214,11 +217,18 @@ def carried_on(progress: Progress, plan: Plan, folder: RunFolder, checkpoint: Ch
 
 def restore(plan: Plan, engine: Engine, checkpoint: Checkpoint | None) -> Progress:
     """Fill the engine from a checkpoint, or with the initial weights if there is none."""
+    if plan.teacher:
+        engine.load_teacher(plan.teacher.weights())
     if checkpoint is None:
         engine.restore((name, None, tensor) for name, tensor in plan.model.initial_weights(plan.training.seed))
         return Progress()
     state = checkpoint.state()
-    engine.restore(_with_rows_for_new_positions(checkpoint.tensors(plan.model.shapes, plan.model.buffers), plan))
+    in_base = plan.model.tuning.in_base
+    if in_base:
+        frozen = open_planned_base(plan.model)
+        engine.restore((name, None, frozen.tensor(stored_name)) for name, stored_name in in_base.items())
+    saved = checkpoint.tensors(plan.model.shapes.keys() - in_base.keys(), plan.model.buffers)
+    engine.restore(_with_rows_for_new_positions(saved, plan))
     engine.optimizer.updates = state.optimizer_updates
     is_dynamic = plan.training.loss_scale_window > 0
     if engine.loss_scale and state.loss_scale and is_dynamic:

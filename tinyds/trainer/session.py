@@ -30,6 +30,7 @@ from tinyds.trainer.loop import Loop
 from tinyds.trainer.result import TrainResult
 from tinyds.trainer.setup import catch_up_trackers
 from tinyds.trainer.stopping import Interruptions, StopReason
+from tinyds.trainer.whole_weights import final_weights
 
 
 def run_session(
@@ -187,7 +188,7 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
     logged = world.on_leader(lambda: last_metrics(folder.metrics, progress.step))
     is_logged = scalars and scalars.keys() <= logged.keys()
     if not is_logged:  # by an earlier command, which was killed after this point
-        loop.report.evaluation(progress.step, scalars, samples)
+        loop.report_evaluation(progress.step, scalars, samples)
         loop.report.step_done(progress.step)
         loop.report.flush()
     progress.add_validation(progress.step, validation.get("capped", validation))
@@ -205,7 +206,9 @@ def finish(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
         metadata = dict(loop.checkpoints.metadata_files)
         if progress.loss_watch.has_diverged:
             metadata[DIVERGENCE] = to_json(results["train"]["divergence"]).encode()
-        folder.replace_final(progress.step, metadata)
+        folder.replace_final(
+            progress.step, final_weights(plan, folder.checkpoints.at(progress.step), loop.base), metadata
+        )
         storage.keep(folder.final, retention)
         for kind, values in results.items():
             if values:

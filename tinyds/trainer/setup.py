@@ -15,6 +15,7 @@ from tinyds.migrations import LATER_SETTINGS
 from tinyds.models import transforms
 from tinyds.models.folder import metadata_files
 from tinyds.models.language_model import LanguageModel
+from tinyds.planning.frozen import base_record
 from tinyds.planning.plan import Plan
 from tinyds.runs.checkpoint import Checkpoint
 from tinyds.runs.model_tokenizer import files_for_run
@@ -78,7 +79,14 @@ def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup 
         transforms.compile_blocks(adapter)
     if training.gradient_checkpointing:
         transforms.recompute_blocks(adapter, attention)
-    return LanguageModel(adapter, plan.model.traits, attention, training.torch_compile, sequence_group)
+    teacher = None
+    if plan.teacher:
+        spec = plan.teacher.spec
+        teacher = LanguageModel(
+            plan.teacher.build(), spec.traits, plan.attention_on(device, spec), training.torch_compile
+        )
+        transforms.fuse_gelu(teacher.adapter)
+    return LanguageModel(adapter, plan.model.traits, attention, training.torch_compile, sequence_group, teacher)
 
 
 def build_engine(plan: Plan, world: World) -> Engine:
@@ -121,6 +129,7 @@ def build_loop(
         return cleanup.enter_context(contextlib.closing(part))
 
     engine = closed_at_the_end(build_engine(plan, world))
+    base = world.on_leader(lambda: base_record(plan.model, checkpoint.state().base if checkpoint else None))
     restored = resume.restore(plan, engine, checkpoint)
     progress = world.on_leader(lambda: resume.carried_on(restored, plan, folder, checkpoint))
     if world.device.type == "cpu":
@@ -134,7 +143,7 @@ def build_loop(
         config_text = record_settings(plan, folder)
         trackers = cleanup.enter_context(start_trackers(plan, folder, progress.step, config_text))
         report = closed_at_the_end(
-            LeaderReport(folder.metrics, folder.tensorboard, progress.step, plan.steps, callbacks, trackers)
+            LeaderReport(folder.metrics, folder.tensorboard, progress.step, plan.steps, trackers)
         )
         report.describe(config_text, summary.hyperparameters(plan))
 
@@ -155,6 +164,8 @@ def build_loop(
     return Loop(
         plan=plan,
         engine=engine,
+        base=base,
+        callbacks=callbacks,
         loader=closed_at_the_end(
             Loader(plan.data.corpus, batcher, plan.batch.size, plan.training.seed, world, plan.start.position)
         ),

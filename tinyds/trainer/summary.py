@@ -59,6 +59,7 @@ def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[s
     return [
         ("model", f"{model.name}, {size}"),
         ("", ", ".join(_model_features(plan))),
+        *([("teacher", _teacher_line(plan.teacher.spec))] if plan.teacher else []),
         ("data", f"{sources}: {abbreviated(data_tokens)} tokens, vocabulary {model.config.vocab_size:,}"),
         *(("", _chat_line(stream)) for stream in corpus.train if stream.folder.is_chat),
         *(("task", f"{each.task.name}: {task_size(len(each.task.items), each.cut_items)}") for each in plan.tasks),
@@ -78,6 +79,10 @@ def attention_kernel(plan: Plan, device: torch.device) -> str:
     if plan.model.attention == "eager":
         return "the model's eager code, which keeps every score"
     return plan.attention_on(device).describe(plan.model.config, plan.data.seq_len, plan.data.has_documents_apart)
+
+
+def _teacher_line(teacher: ModelSpec) -> str:
+    return f"{teacher.name}, {teacher.size.parameters:,} parameters, from {teacher.settings.pretrained}"
 
 
 def _chat_line(stream: TokenStream) -> str:
@@ -104,6 +109,7 @@ def _model_features(plan: Plan) -> list[str]:
         f"{model.attention} attention" if model.attention else None,
         *_structure_features(model),
         "fused loss" if model.traits.head else unfused,
+        f"LoRA of rank {lora.rank} on {counted(len(lora.layers), 'layer')}" if (lora := model.tuning.lora) else None,
         f"z-loss {plan.loss_settings.z_loss:g}" if plan.loss_settings.z_loss else None,
         "auxiliary loss" if model.traits.has_auxiliary_loss else None,
         f"from {model.settings.pretrained}" if model.settings.pretrained else None,

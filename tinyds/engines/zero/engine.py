@@ -94,7 +94,8 @@ class ZeroEngine(Engine):
         dtype = DTYPES[rules.settings.precision]
         runner = Runner(model, dtype, weights_dtype=dtype, exchanges_gradients=True, gathers_by_module=zero.stage == 3)
         self._runner = runner
-        self._shapes = {name: parameter.shape for name, parameter in runner.model.named_parameters()}
+        self.rules = rules
+        self._shapes = {name: parameter.shape for name, parameter in self._saved_parameters().items()}
         self._stock_linear = torch.nn.functional.linear  # ZeRO-3 replaces it for the whole process
         self._local_rank = os.environ.get("LOCAL_RANK")
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists on it, even with no launcher
@@ -106,7 +107,8 @@ class ZeroEngine(Engine):
         # Memory that is never written takes no room, and ZeRO-3 partitions it one parameter at a time.
         replace_storage(runner.parameters(), lambda parameter: torch.empty(parameter.shape, dtype=dtype))
         if zero.stage == 3:
-            for block in model.adapter.blocks:  # one gather for each block, and no hooks inside a compiled one
+            # One gather for each block, and no hooks inside a compiled one.
+            for block in (block for adapter in model.adapters for block in adapter.blocks):
                 deepspeed.utils.set_z3_leaf_module(block, True)
             deepspeed.zero.Init(module=runner, config_dict_or_path=config, dtype=dtype)
             runner.to(world.device)  # moves the buffers
@@ -152,9 +154,11 @@ class ZeroEngine(Engine):
     def _restore_parameter(self, name: str, whole: torch.Tensor) -> None:
         super()._restore_parameter(name, whole)
         if name in self._frozen:  # which `_publish_weights` does not reach
-            parameter = self._runner.model.get_parameter(name)
-            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # it does nothing below stage 3
-                parameter.copy_(whole)
+            self._fill(self._runner.model.get_parameter(name), whole)
+
+    def _fill(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # it does nothing below stage 3
+            parameter.copy_(whole)
 
     def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
         self._learning_rate = learning_rate

@@ -27,7 +27,8 @@ from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in
 from tinyds.models.own.structure import adapt_own
 from tinyds.models.parameters import saved_buffers, trained_parameters
 from tinyds.models.pretrained import load_into
-from tinyds.models.spec import Builder, NamedTensors
+from tinyds.models.spec import Builder
+from tinyds.models.weights import NamedTensors
 
 # Settings of ours that are also likely names for a constructor's arguments.
 _SHARED_NAMES = ("depth", "activation", "mlp_type", "attn_implementation", "model_type")
@@ -99,10 +100,16 @@ class OwnBuilder(Builder):
     def initial_weights(self, model: ModelAdapter, seed: int) -> NamedTensors:
         module = model.module
         if self.settings.pretrained:
-            load_into(module, self.settings.pretrained, may_lack=bool(self.settings.module))
+            self.load_pretrained(model)
         state = module.state_dict()
         names = [*dict(module.named_parameters()), *saved_buffers(module)]
         return ((name, state[name]) for name in names)
+
+    def load_pretrained(self, model: ModelAdapter) -> tuple[list[str], list[str]]:
+        """Load model.pretrained. Returns the names of the weights that are missing, and left over."""
+        assert self.settings.pretrained
+        grows_to = getattr(getattr(model.module, "config", None), "vocab_size", None)
+        return load_into(model.module, self.settings.pretrained, bool(self.settings.module), grows_to)
 
     def identity(self, class_name: str) -> dict[str, Any]:
         fields = fields_of(self.config) if self.config else {"model_type": None}

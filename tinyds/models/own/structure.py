@@ -1,15 +1,12 @@
 """Finds the sizes, the blocks and the output head of a user's model, by running it."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
@@ -17,11 +14,10 @@ from tinyds.core.errors import UserError, did_you_mean
 from tinyds.models.adapter import Model, ModelAdapter, Structure, run_module
 from tinyds.models.config import context_of
 from tinyds.models.parameters import trained_parameters, turn_into_buffers
-from tinyds.models.probe import TOKENS, modules_called, random_tokens
+from tinyds.models.probe import TOKENS
+from tinyds.models.tracing import ParameterUses, modules_called, random_tokens
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-# The functions that take a weight. The last three transpose one, for a product to follow; `get` is for `.T`.
-_PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding", "t", "transpose", "get"}
 
 
 def adapt_own(
@@ -36,7 +32,7 @@ def adapt_own(
     tokens_BT = random_tokens(vocabulary, min(TOKENS, context or seq_len))
     scored_ids = _check_shape(module, tokens_BT, vocabulary)
     blocks, head = _find_structure(module, tokens_BT, settings.blocks_module, settings.head_module)
-    uses = _ParameterUses(module, blocks)
+    uses = ParameterUses(module, blocks)
     with uses.watching():
         run_module(module.train(), tokens_BT)
     constants = _constants(module, uses, sums_before)
@@ -88,45 +84,7 @@ def _check_shape(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> int:
     return logits.size(2)
 
 
-class _ParameterUses(TorchFunctionMode):
-    """Watches what a forward pass does with the parameters."""
-
-    def __init__(self, module: Model, blocks: tuple[str, ...]) -> None:
-        super().__init__()
-        self._blocks = [module.get_submodule(path) for path in blocks]
-        self._names = {parameter: name for name, parameter in module.named_parameters()}
-        self._in_blocks = {parameter for block in self._blocks for parameter in block.parameters()}
-        self._running: list[set[nn.Parameter]] = []  # the parameters of each block that has started and not ended
-        self.multiplied: set[nn.Parameter] = set()
-        self.outside_their_blocks: dict[str, None] = {}  # by name, in order
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks, self:
-            for block in self._blocks:
-                hooks.enter_context(block.register_forward_pre_hook(self._enter))
-                hooks.enter_context(block.register_forward_hook(self._leave))
-            yield
-
-    def _enter(self, block: nn.Module, *_: Any) -> None:
-        self._running.append(set(block.parameters()))
-
-    def _leave(self, *_: Any) -> None:
-        self._running.pop()
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if not any(map(torch.is_tensor, tree_leaves(result))):  # such as a parameter's device or its size
-            return result
-        for parameter in (each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)):
-            if function.__name__.strip("_") in _PRODUCTS:
-                self.multiplied.add(parameter)
-            if parameter in self._in_blocks and not any(parameter in running for running in self._running):
-                self.outside_their_blocks[self._names[parameter]] = None
-        return result
-
-
-def _constants(module: Model, uses: _ParameterUses, sums_before: Mapping[str, float]) -> tuple[str, ...]:
+def _constants(module: Model, uses: ParameterUses, sums_before: Mapping[str, float]) -> tuple[str, ...]:
     """The frozen parameters that a sharded engine would spoil, because they are not a layer's weights.
 
     Those are integers, anything that a forward pass writes to, and tables such as RoPE's angles, which 16 bits would
