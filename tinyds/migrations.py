@@ -53,6 +53,10 @@ def upgrade_trainer_state(state: Fields) -> Fields:
         if state.get("from_recipe") is None:
             state = _upgrade_first_trainer_state(state)
         state = state | {"format_version": 2, "defaults": {ANY_PRESETS: _values_to_keep(state)}}
+    if "model.init_method" not in state["settings"]:  # no such method was called
+        state = state | {
+            "settings": state["settings"] | {"model.init_method": False if state["model"].get("module") else None}
+        }
     lacking = {key: value for key, value in LATER_SETTINGS.items() if key not in state["settings"]}
     if not lacking:
         return state

@@ -97,7 +97,7 @@ def test_the_balancing_loss_of_experts_is_that_of_whole_sequences(data, tmp_path
 def score_only_the_start(batch):
     for micro_batch in batch.micro_batches:
         micro_batch.targets_BT[:, 5:] = -100
-    return batch._replace(scored_tokens=12 * 5)
+    return batch._replace(divisor=12 * 5)
 
 
 def test_a_rank_whose_part_has_no_scored_token_changes_nothing(data, stock_model, tmp_path):

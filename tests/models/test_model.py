@@ -198,7 +198,7 @@ def test_tuning_keeps_fp32_products_exact_and_is_undone():
 
 
 @pytest.mark.parametrize("kind", FUSED | STOCK)
-def test_masked_documents_equal_the_documents_run_one_by_one_or_are_refused(kind):
+def test_masked_documents_equal_the_documents_run_one_by_one(kind):
     spec, model = built(kind)
     documents = [torch.cat([torch.randint(100, (length,)), torch.tensor([100])]) for length in (3, 0, 6, 2)]
     stream = torch.cat([*documents, torch.tensor([5])])
@@ -206,10 +206,8 @@ def test_masked_documents_equal_the_documents_run_one_by_one_or_are_refused(kind
     with torch.no_grad():
         logits = torch.cat([model(input_ids=document[None]).logits[0] for document in documents])
         packed = run(summed, spec, model, batch).item()
-    agrees = packed == approx(F.cross_entropy(logits, stream[1:], reduction="sum").item(), abs=1e-4)
-    assert spec.traits.separates_documents == agrees
-    assert agrees or kind not in ("llama", "gpt2", "qwen3", "nanochat")
-    assert not agrees or kind != "bloom"
+    assert packed == approx(F.cross_entropy(logits, stream[1:], reduction="sum").item(), abs=1e-4)
+    assert spec.traits.separates_documents == (kind not in ("bloom", "mpt"))
 
 
 def test_an_archai_file_gives_its_published_size(tmp_path):

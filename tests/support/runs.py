@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 from pathlib import Path
 
 from support.jobs import Job
@@ -61,7 +62,11 @@ def settings(data, out, model=TINY_MODEL, **training):
 
 
 def words(chosen):
-    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in chosen.items()]
+    def typed(value):
+        """In YAML, where a number may be a key."""
+        return value if isinstance(value, str) else re.sub(r'"(\d+)":', r"\1:", json.dumps(value))
+
+    return [f"{key}={typed(value)}" for key, value in chosen.items()]
 
 
 def start(data, out, engine="single", ranks=None, faults=(), extra=(), **changes):

@@ -130,10 +130,9 @@ def test_an_eos_that_ends_each_turn_does_not_hide_the_earlier_turns(stock_model,
     [
         ({"data.seq_len": 96}, "Pack them again with --block-size 96"),
         ({"model.max_position_embeddings": 64}, "the model's context is 64. Pack them again with --block-size 64"),
-        ({"model": {"model.model_type": "bloom"}}, "would attend across the conversations"),
     ],
 )
-def test_what_would_cut_or_join_conversations_is_refused(changes, phrase, chat_data, tmp_path, cli):
+def test_what_would_cut_conversations_is_refused(changes, phrase, chat_data, tmp_path, cli):
     status, _, errors = cli("plan", *words(settings(chat_data, tmp_path / "run", **changes)))
     assert status == 2 and phrase in errors
 

@@ -140,6 +140,8 @@ class ModelSettings(_Section):
     """In your own model, the module that holds the blocks, such as encoder.layers. Unset: found by inspection."""
     head_module: Name | None = None
     """In your own model, the output head. Unset: found by inspection."""
+    init_method: Literal[False] | Name | None = None
+    """A method of your class to call after its constructor, or false. Unset: an init_weights that it leaves out."""
     trust_remote_code: bool = False
     """Run the code that model.pretrained or model.config brings."""
     depth: Count | None = None

@@ -34,6 +34,7 @@ REFUSALS = (
     "other-tokenizer-class",
     "stock-class",
     "unused-weights",
+    "unused-loss",
     "frozen-new-tokens",
     "rank-dependent",
     "unapplied-changes",

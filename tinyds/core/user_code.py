@@ -9,9 +9,11 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import itertools
+import re
 import sys
 import traceback
 import types
@@ -157,6 +159,9 @@ def load_code(reference: str, folder: Path | None = None, setting: str = MODEL) 
         if not path.is_file():
             raise UserError(f"{setting} names {location}, and there is no such file. Check the path.")
         root, location = path.parent, path.name
+        if package := _package_imported_by(path):
+            root, is_file = package.parent, False
+            location = ".".join(path.relative_to(root).with_suffix("").parts)
     else:
         root, path = _find_module(location, base)
     files = source_files(path, root) if path else {}
@@ -171,6 +176,25 @@ def load_code(reference: str, folder: Path | None = None, setting: str = MODEL) 
         finally:
             _being_imported.pop()
     return UserCode(_attribute(module, name, location), f"{location}:{name}", files, path, root)
+
+
+def _package_imported_by(path: Path) -> Path | None:
+    """A folder above a file that the file imports by name, as nanochat/gpt.py does with `nanochat.common`."""
+    imported = set(re.findall(rb"(?m)^\s*(?:from|import) +(\w+)", path.read_bytes()))
+    for folder in path.parents:
+        parts = path.relative_to(folder).with_suffix("").parts
+        is_beside_it = file_of([folder.name], path.parent) if folder.name else None
+        is_named = folder.name.encode() in imported and all(map(str.isidentifier, parts)) and not is_beside_it
+        if is_named and folder != _PACKAGE and not _is_another_package(folder):
+            return folder
+    return None
+
+
+def _is_another_package(folder: Path) -> bool:
+    """Whether importing the folder's name gives something else, as for a project in a folder named `torch`."""
+    found = importlib.machinery.PathFinder.find_spec(folder.name)
+    places = found.submodule_search_locations or [] if found else [folder]
+    return folder.name in sys.stdlib_module_names or folder.resolve() not in [Path(place).resolve() for place in places]
 
 
 def _definition_of(given: Factory) -> Any:

@@ -56,6 +56,7 @@ class Batcher:
     data_rank: int = 0  # this rank's place among the data-parallel ranks, which each get different sequences
     data_ranks: int = 1
     mask_before: int | None = None  # the BOS id, if that too marks where a document starts
+    always_has_positions: bool = False  # for a model that takes more passes over such a batch, in which all ranks join
 
     def collate(self, windows: Sequence[np.ndarray]) -> MicroBatch:
         inputs_BT = np.zeros((self.rows, self.seq_len), np.int64)
@@ -90,7 +91,7 @@ class Batcher:
             is_start_BT[:, 1:] |= is_text_B1 & (inputs_BT[:, :-1] == self.mask_after)
             if self.mask_before is not None:
                 is_start_BT |= is_text_B1 & (inputs_BT == self.mask_before)
-        elif not is_start_BT.any():
+        elif not (is_start_BT.any() or self.always_has_positions):
             return None
         columns_T = np.arange(inputs_BT.shape[1])
         return columns_T - np.maximum.accumulate(np.where(is_start_BT, columns_T, 0), axis=1)

@@ -17,11 +17,10 @@ from tinyds.engines.runner import Inference, Runner
 from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
-from tinyds.models.checks import check_conversations_stay_apart, check_models_tokenizer
+from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import ModelConfig, context_of
 from tinyds.models.folder import SavedModel, open_model
 from tinyds.models.language_model import LanguageModel
-from tinyds.models.probe import Traits
 from tinyds.models.transforms import fuse_gelu
 from tinyds.runs.locate import locate_model, run_of
 from tinyds.runs.model_tokenizer import open_models_tokenizer
@@ -53,6 +52,7 @@ def score_model(
     traits = saved.traits()
     attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
     fuse_gelu(saved.model)
+    saved.model.move_attributes(world.device)
     inference = Inference(Runner(LanguageModel(saved.model, traits, attention)).to(world.device), world)
     batch_tokens = MICRO_BATCH_TOKENS if traits.head and world.device.type == "cuda" else SMALL_BATCH_TOKENS
 
@@ -60,7 +60,7 @@ def score_model(
     with fast_matrix_products(world.device, tf32=False):
         if data or split or not tasks:
             results |= _score_split(
-                inference, source, saved.model.config, traits, data, split or "validation", seq_len, batch_tokens, guard
+                inference, source, saved.model.config, data, split or "validation", seq_len, batch_tokens, guard
             )
         if tasks:
             context = _task_context(saved, seq_len)
@@ -82,7 +82,6 @@ def _score_split(
     model: Inference,
     source: str,
     config: ModelConfig,
-    traits: Traits,
     data: str | Path | None,
     split: str,
     seq_len: int | None,
@@ -102,7 +101,6 @@ def _score_split(
     if config.vocab_size < corpus.primary.manifest.vocab_size:
         way_out = _WITHOUT_THE_NEW_TOKENS if corpus.primary.is_chat else "Pack it with the model's tokenizer."
         raise UserError(f"{corpus.primary.path} has more token ids than {source}. {way_out}")
-    check_conversations_stay_apart(corpus.primary, traits, config.model_type)
     asked = seq_len or recorded.get("data.seq_len")
     seq_len = sequence_length(asked, seq_len is not None, corpus, context_of(config))
 

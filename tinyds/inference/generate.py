@@ -79,6 +79,7 @@ class TextWriter:
         self._device = choose_device()
         self._saved = open_model(source, trust_remote_code, guard)
         self._saved.model.module.to(self._device)
+        self._saved.model.move_attributes(self._device)
         self.tokenizer, self._eos_ids = open_models_tokenizer(source)
         self._max_new_tokens = max_new_tokens
         self._sampling = sampling

@@ -10,7 +10,7 @@ The unscored tokens are masked here, and the engine divides the sum by the step'
 is logged as its mean over the same tokens, under train/NAME. Every rank must return the same names. A loss that is a
 mean over something else is a class with `count(batch)`. It returns sums, which are divided by the step's count.
 
-Each call of the model also trains on any auxiliary loss of its own, such as the experts' balance.
+Each call of the model also trains on any loss of its own, such as the experts' balance.
 
 To build one in, write a file in this package with a function of the file's name. In `LossSettings` (config/schema.py),
 add that name to the choices of `type`, and a field for each further argument.
@@ -54,10 +54,15 @@ class Loss:
     def total(self, model: LanguageModel, whole: MicroBatch) -> Tensor:
         """The sum of the loss over this rank's part of a micro-batch. Its named terms go to the step's metrics."""
         batch = model.own_part(whole)
-        values, terms = self.values(model, batch)
+        with model.collecting_own_terms() as own_terms:
+            values, terms = self.values(model, batch)
+        total = values.sum()
+        if own_terms:
+            terms["model_term"] = torch.stack(own_terms).sum()
+            total = total + terms["model_term"]
         for name, term in terms.items():
             model.metrics.add_mean(f"train/{name}", term.sum(), self.count(batch))
-        return values.sum()
+        return total
 
     def count(self, batch: Batch) -> Tensor:
         if self.own_count is None:

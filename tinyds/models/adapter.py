@@ -4,32 +4,33 @@ Shapes: B sequences, T tokens in each.
 """
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.utils._pytree import tree_leaves, tree_map
 
-from tinyds.core.errors import UserError
+from tinyds.models.calling import Calling, ForwardResult, run_module
 from tinyds.models.config import ModelConfig
 
 Model = Any  # a transformers.PreTrainedModel, or any module of the user's
 
 
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+
+
 class Structure(NamedTuple):
-    """Where a model's parts are, by their paths."""
+    """Where a model's parts are, by their paths, and how it is called."""
 
     blocks: tuple[str, ...]
     head: str | None  # the module that makes the logits
     constants: tuple[str, ...] = ()  # frozen parameters that are no weights, and so are kept as buffers
     read_outside: tuple[str, ...] = ()  # parameters of a block that are also used while it is not running
-
-
-class ForwardResult(NamedTuple):
-    logits: Tensor
-    auxiliary_loss: Tensor | None  # a mean over the sequences
+    calling: Calling = Calling()
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,31 @@ class ModelAdapter:
         held = [parameter for module in self.modules_outside_blocks() for parameter in module.parameters(recurse=False)]
         return list(dict.fromkeys([*held, *map(self.module.get_parameter, self.structure.read_outside)]))
 
-    def run(self, inputs_BT: Tensor, positions_BT: Tensor | None = None) -> ForwardResult:
-        return run_module(self.module, inputs_BT, positions_BT)
+    def run(
+        self, inputs_BT: Tensor, positions_BT: Tensor | None = None, targets_BT: Tensor | None = None
+    ) -> ForwardResult:
+        return run_module(self.module, self.structure.calling, inputs_BT, positions_BT, targets_BT)
+
+    def run_to_the_head(self, inputs_BT: Tensor, positions_BT: Tensor | None = None) -> tuple[Tensor, ForwardResult]:
+        """What the output head would have been given, and the model's result with logits that score no ids."""
+        calling = self.structure.calling
+        with contextlib.ExitStack() as stack:
+            if calling.needs_targets:  # it would go on to take the loss of those logits
+                stack.enter_context(mock.patch.object(self.module, "forward", _ending_early(self.module.forward)))
+            inputs = stack.enter_context(self.head_replaced(_end_here if calling.needs_targets else no_logits))
+            result = run_module(self.module, calling._replace(logits_from=None), inputs_BT, positions_BT)
+        is_padded = inputs_BT.size(1) < calling.shortest
+        return inputs[0][:, : inputs_BT.size(1)] if is_padded else inputs[0], result
+
+    def move_attributes(self, device: torch.device) -> None:
+        """Move what `Module.to` leaves behind in a user's model: tensors that are plain attributes, and a `device`."""
+        for module in [] if self.is_stock else self.module.modules():
+            for name, value in vars(module).items():
+                is_a_tree = name not in _OF_ANY_MODULE and any(type(leaf) is Tensor for leaf in tree_leaves(value))
+                if is_a_tree:
+                    vars(module)[name] = tree_map(lambda leaf: leaf.to(device) if type(leaf) is Tensor else leaf, value)
+                elif isinstance(value, torch.device) or (name == "device" and isinstance(value, str)):
+                    vars(module)[name] = type(value)(device)
 
     @contextlib.contextmanager
     def head_replaced(self, answer: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
@@ -83,6 +107,27 @@ def no_logits(hidden: Tensor) -> Tensor:
     return hidden[..., :0]
 
 
+class _ReachedTheHead(Exception):
+    """Carries the logits of no ids out of a forward pass."""
+
+
+def _end_here(hidden: Tensor) -> Tensor:
+    raise _ReachedTheHead(no_logits(hidden))
+
+
+def _ending_early(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The exception is caught inside the module's call, so that an engine's hooks around that still run."""
+
+    @functools.wraps(forward)
+    def ending_early(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return forward(*args, **kwargs)
+        except _ReachedTheHead as reached:
+            return reached.args[0]
+
+    return ending_early
+
+
 class _HeadStandIn(nn.Module):
     def __init__(self, head: nn.Module, answer: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -97,35 +142,3 @@ class _HeadStandIn(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         self.inputs.append(hidden)
         return self._answer(hidden)
-
-
-def run_module(module: Model, inputs_BT: Tensor, positions_BT: Tensor | None = None) -> ForwardResult:
-    """Run a forward pass over whole sequences. `positions_BT` is given if they restart at each document."""
-    arguments: dict[str, Any] = {} if positions_BT is None else {"position_ids": positions_BT}
-    if isinstance(module, PreTrainedModel):
-        parameters = inspect.signature(module.forward).parameters
-        if "use_cache" in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
-            arguments["use_cache"] = False
-        if "input_ids" in parameters:
-            return _read(module, module(input_ids=inputs_BT, **arguments))
-    return _read(module, module(inputs_BT, **arguments))
-
-
-def _read(module: Model, output: Any) -> ForwardResult:
-    """The logits come alone, first in a tuple or as `logits`, and an auxiliary loss second or as `aux_loss`."""
-    if isinstance(output, Mapping):
-        logits, second = output.get("logits"), output.get("aux_loss")
-    elif hasattr(output, "logits"):
-        logits, second = output.logits, getattr(output, "aux_loss", None)
-    elif isinstance(output, tuple | list):
-        logits, second, *_ = [*list(output), None, None]
-    else:
-        logits, second = output, None
-    if not isinstance(logits, Tensor):
-        raise UserError(
-            f"{type(module).__name__} returned a {type(output).__name__} with no logits. Return them alone, first in a "
-            "tuple, or as .logits."
-        )
-    if isinstance(second, Tensor) and second.numel() == 1 and second.is_floating_point():
-        return ForwardResult(logits, second.reshape(()))
-    return ForwardResult(logits, None)

@@ -5,19 +5,10 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.data.packed import PackedFolder, require_tokenizer
 from tinyds.models.files import config_file_of
-from tinyds.models.probe import Traits
 from tinyds.models.weights import arguments_saved_with
 from tinyds.tokenization.tokenizer import Tokenizer, open_tokenizer, tokenizer_files, tokenizer_folder
 
 _MOST_SPARE_ROWS = 512  # by which models pad their vocabulary
-
-
-def check_conversations_stay_apart(folder: PackedFolder, traits: Traits, name: str) -> None:
-    if folder.is_chat and not traits.separates_documents:
-        raise UserError(
-            f"a {name} model would attend across the conversations that {folder.path} packs into each block. Choose "
-            "an architecture such as llama, qwen3 or gpt2, which keeps them apart by their position_ids."
-        )
 
 
 def check_models_tokenizer(model: str, data: PackedFolder, packed_with: Tokenizer, guard: Guard) -> None:

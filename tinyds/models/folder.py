@@ -116,7 +116,9 @@ def open_model(source: str, trust_remote_code: bool, guard: Guard) -> SavedModel
     settings = (
         ModelSettings(**record.model_dump(include={"blocks_module", "head_module"})) if record else ModelSettings()
     )
-    builder = OwnBuilder(settings, code, config, record.arguments if record else {}, record.seed if record else 0)
+    builder = OwnBuilder(settings, code, config, {}, seed=0)
+    if record:
+        builder = OwnBuilder(settings, code, config, record.exact_arguments(), record.seed, record.init_method)
     seq_len = record.seq_len if record else _DEFAULT_LENGTH
     # A padded head scores more ids than the embedding may have, so the probe keeps to the first few.
     spec = ModelSpec.of(settings, builder, min(fields["vocab_size"], 100), seq_len)

@@ -5,6 +5,7 @@ D hidden width, V vocabulary, S ids in a tile.
 """
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,11 +19,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tinyds.data.loader import IGNORED, MicroBatch
+from tinyds.data.rows import BatchRow
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.loss import FusedHead, summed_loss, token_losses
 from tinyds.kernels.loss_cuda import chunk_tokens
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
-from tinyds.models.adapter import ModelAdapter, no_logits
+from tinyds.models.adapter import ModelAdapter
+from tinyds.models.calling import ForwardResult
 from tinyds.models.experts import Routing, load_scalars, routers_of
 from tinyds.models.probe import Head, Traits
 from tinyds.runtime.hardware import to_device
@@ -185,6 +188,7 @@ class LanguageModel:
             teacher.is_frozen = True
         self.metrics = StepMetrics()
         self._gradient_terms: list[Tensor] = []
+        self._own_terms: list[Tensor] | None = None  # None while they are not wanted
         self._compiled = compiled
         self._sequence_group = sequence_group
         routers = routers_of(adapter.module)
@@ -232,51 +236,88 @@ class LanguageModel:
         if self.is_frozen and torch.is_grad_enabled():
             with torch.no_grad():
                 return self(batch, as_trees)
+        if isinstance(batch, MicroBatch) and batch.positions_BT is not None and self._runs_row_by_row:
+            rows = [BatchRow(batch, number, self.traits.separates_documents) for number in range(len(batch.inputs_BT))]
+            outputs = [self._run(row.batch, False, tokens=batch.inputs_BT.size(1)) for row in rows]
+            return _joined(rows, outputs)
+        return self._run(batch, as_trees, tokens=batch.inputs_BT.numel())
+
+    @property
+    def _runs_row_by_row(self) -> bool:
+        """A model's own loss is a mean, and how it weighs rows with unlike numbers of targets is not known."""
+        has_own_term = self._own_terms is not None and self.adapter.structure.calling.own_loss is not None
+        return has_own_term or not self.traits.separates_documents
+
+    @contextlib.contextmanager
+    def collecting_own_terms(self) -> Iterator[list[Tensor]]:
+        """Yield a list that gets, for each call, what the model's own loss adds, summed over the scored tokens."""
+        self._own_terms = []
+        try:
+            yield self._own_terms
+        finally:
+            self._own_terms = None
+
+    def _run(self, batch: Batch, as_trees: bool, tokens: int) -> Output:
+        """`tokens` are those that the batch stands for, without any padding."""
         part, masked_by_BT = None, batch.positions_BT
         if isinstance(batch, BatchPart):
             part, masked_by_BT = batch.part, batch.whole_positions_BT
         with self.attention.masks(masked_by_BT, as_trees=as_trees, part=part):
-            output, auxiliary_loss = self._forward(batch)
+            output, result = self._forward(batch)
+        if result.own_term is not None and self._own_terms is not None:
+            self._own_terms.append(result.own_term * output.scored_BT.sum())
         if torch.is_grad_enabled():
-            self._add_auxiliary_loss(auxiliary_loss, batch.inputs_BT, part)
+            self._add_auxiliary_loss(result.auxiliary_loss, len(batch.inputs_BT), tokens, part)
         return output
 
-    def _forward(self, batch: Batch) -> tuple[Output, Tensor | None]:
-        """The output, and any auxiliary loss that the model returns."""
+    def _forward(self, batch: Batch) -> tuple[Output, ForwardResult]:
         inputs_BT = batch.inputs_BT
         positions_BT = None if batch.positions_BT is None else to_device(batch.positions_BT, inputs_BT.device)
         if self.head is None:
-            logits_BTV, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
-            return LogitsOutput(batch.targets_BT, logits_BTV), auxiliary_loss
-        with self.adapter.head_replaced(no_logits) as head_inputs:
-            empty_logits, auxiliary_loss = self.adapter.run(inputs_BT, positions_BT)
+            result = self.adapter.run(inputs_BT, positions_BT, None if self._own_terms is None else batch.targets_BT)
+            return LogitsOutput(batch.targets_BT, result.logits), result
+
+        hidden, result = self.adapter.run_to_the_head(inputs_BT, positions_BT)
         if torch.is_grad_enabled() and not self.adapter.is_stock:
             # ZeRO-3 gathers a module's own parameters for the backward pass when that reaches the module's output.
-            self.add_gradient_term(empty_logits.sum())
-        return HiddenOutput(batch.targets_BT, head_inputs[0], self._fused_head(self.head)), auxiliary_loss
+            self.add_gradient_term(result.logits.sum())
+        return HiddenOutput(batch.targets_BT, hidden, self._fused_head(self.head)), result
 
     def _fused_head(self, head: Head) -> FusedHead:
         layer = self.adapter.head
         cache = {} if self._step_cache is None else self._step_cache
-        weight_VD = layer.weight
+        weight_VD, bias_V = layer.weight, layer.bias
+        if head.ids:
+            weight_VD, bias_V = weight_VD[: head.ids], None if bias_V is None else bias_V[: head.ids]
         if not torch.is_grad_enabled():  # `map_logits` may use this output later, with gradients on
             weight_VD = weight_VD.detach()
-        fused = FusedHead.of(weight_VD, layer.bias, head.soft_cap, self._compiled, cache.get("head"))
+        fused = FusedHead.of(weight_VD, bias_V, head.soft_cap, self._compiled, cache.get("head"))
         if fused.prepared_VD is not fused.weight_VD:  # an engine may free the weight itself
             cache["head"] = fused.prepared_VD
         return fused
 
-    def _add_auxiliary_loss(self, auxiliary_loss: Tensor | None, inputs_BT: Tensor, part: SequencePart | None) -> None:
+    def _add_auxiliary_loss(
+        self, auxiliary_loss: Tensor | None, sequences: int, tokens: int, part: SequencePart | None
+    ) -> None:
         """Have the training loss carry the auxiliary loss's gradient, though not its value."""
         if self._routing:
-            auxiliary_loss, loads_LE = self._routing.balance(len(inputs_BT), part)
+            auxiliary_loss, loads_LE = self._routing.balance(sequences, part)
             self.metrics.add("experts", loads_LE, load_scalars)
         if auxiliary_loss is None:
             return
-        tokens = inputs_BT.numel()
         self.metrics.add_mean("train/balance_loss", tokens * auxiliary_loss.detach().float(), tokens)
         weight = 1.0
         if isinstance(self.adapter.module, PreTrainedModel):  # whose auxiliary loss comes unweighted
             weight = getattr(self.adapter.module.config, "router_aux_loss_coef", 1.0)
         summed = weight * (tokens * self._scored_share) * auxiliary_loss.float()  # as the cross-entropy is
         self.add_gradient_term(summed - summed.detach())
+
+
+def _joined(rows: list[BatchRow], outputs: list[Output]) -> Output:
+    """One output, in the shape of the batch that the rows are from."""
+    names = [name for name, value in vars(outputs[0]).items() if isinstance(value, Tensor)]
+    tensors = {
+        name: torch.stack([row.in_place(getattr(output, name)) for row, output in zip(rows, outputs, strict=True)])
+        for name in names
+    }
+    return dataclasses.replace(outputs[0], **tensors)

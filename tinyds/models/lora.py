@@ -133,7 +133,7 @@ def _obstacles(model: ModelAdapter, linear: list[str], vocabulary: int) -> dict[
     tokens_BT = random_tokens(vocabulary, min(8, context_of(model.config) or 8))
     with torch.no_grad(), torch.random.fork_rng(devices=[]), uses.watching():
         model.module.train()
-        model.run(tokens_BT)
+        model.run(tokens_BT, None, tokens_BT)
     holders = Counter(parameter for module in model.module.modules() for parameter in module.parameters(recurse=False))
     obstacles = {}
     for path in linear:

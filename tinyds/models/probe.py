@@ -22,11 +22,19 @@ from transformers import PreTrainedModel
 
 from tinyds.core.errors import UserError
 from tinyds.kernels.attention import Attention
-from tinyds.models.adapter import ModelAdapter, no_logits
+from tinyds.models.adapter import ModelAdapter
+from tinyds.models.calling import ForwardResult
 from tinyds.models.config import context_of
 from tinyds.models.experts import routers_of
 from tinyds.models.parameters import trained_parameters
-from tinyds.models.tracing import depends_on, is_one_product, modules_called, nodes_behind, random_tokens
+from tinyds.models.tracing import (
+    depends_on,
+    is_one_product,
+    modules_called,
+    nodes_behind,
+    operations_behind,
+    random_tokens,
+)
 
 TOKENS = 16
 _FEW_TOKENS = 6
@@ -40,6 +48,7 @@ class Head:
     """An output head that the fused loss can replace: one linear layer, and then perhaps a soft cap."""
 
     soft_cap: float | None
+    ids: int | None = None  # how many of its outputs are logits, if the model cuts the rest off
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Traits:
     separates_documents: bool  # whether restarting the positions keeps attention inside each document
     sparse_attention: bool  # whether our kernels can take the place of its attention masks
     saved_values_per_token: int  # activations kept for the backward pass, apart from the head's
-    has_auxiliary_loss: bool = False
+    has_auxiliary_loss: bool = False  # which may be a term of its own loss
     # The rest are looked for only in the user's own code.
     auxiliary_loss_is_per_sequence: bool = True  # if not, it depends on how the batch is split
     idle_parameters: frozenset[str] = frozenset()  # those that get no gradient
@@ -114,13 +123,13 @@ def _fixed_noise(model: ModelAdapter, seed: int = 0) -> Iterator[None]:
 
 def _fusable_head(model: ModelAdapter, tokens_BT: Tensor) -> Head | None:
     """Find what the model does to its head's output, by planting large logits there and reading what comes out."""
-    planted_BTV = 50 * torch.randn(
-        *tokens_BT.shape, model.config.vocab_size, generator=torch.Generator().manual_seed(1)
-    )
+    outputs = model.config.vocab_size if model.is_stock else getattr(model.head, "out_features", 1)
+    planted_BTV = 50 * torch.randn(*tokens_BT.shape, outputs, generator=torch.Generator().manual_seed(1))
     if model.is_stock:
         _check_loss_is_plain(model, tokens_BT[:1], planted_BTV[:1])
-    if not is_one_product(model.head):
+    if not is_one_product(model.head) or model.structure.calling.own_loss:  # for which it needs the logits itself
         return None
+    planted_BTV[0, 0, 0] = 1e6  # which any soft cap turns into itself
     try:
         heads = {_head_around(model, tokens_BT, planted_BTV) for _ in _modes(model)}
     except Exception:  # the model does something else with its head
@@ -129,26 +138,37 @@ def _fusable_head(model: ModelAdapter, tokens_BT: Tensor) -> Head | None:
 
 
 def _head_around(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) -> Head | None:
-    answer_BTV = planted_BTV.clone().requires_grad_().clone()
-    version = answer_BTV._version
-    with model.head_replaced(lambda hidden: answer_BTV) as inputs:
-        logits_BTV, auxiliary_loss = model.run(tokens_BT)
-    if len(inputs) != 1 or inputs[0].shape[:-1] != tokens_BT.shape or logits_BTV.shape != planted_BTV.shape:
+    answer_BTV = planted_BTV.clone().requires_grad_()
+    with model.head_replaced(lambda hidden: answer_BTV.clone()) as inputs:
+        logits_BTV, auxiliary_loss, _ = model.run(tokens_BT)
+    if len(inputs) != 1 or inputs[0].shape[:-1] != tokens_BT.shape or logits_BTV.shape[:-1] != tokens_BT.shape:
         return None
     if auxiliary_loss is not None and depends_on(auxiliary_loss, answer_BTV):
         return None
-    if not model.is_stock and answer_BTV._version != version:
-        return None
-    with model.head_replaced(no_logits):  # as the fused loss will run it, which may raise
-        model.run(tokens_BT[:1])
+    if model.structure.calling.needs_targets and (auxiliary_loss is not None or _is_inside_a_call(model, tokens_BT)):
+        return None  # its forward pass cannot be ended at the head
+    model.run_to_the_head(tokens_BT[:1])  # as the fused loss will run it, which may raise
 
-    # The user's code must return the very tensor, since equal values could be a clamp that they have not yet reached.
-    if torch.equal(logits_BTV, planted_BTV) and (model.is_stock or logits_BTV is answer_BTV):
-        return Head(soft_cap=None)
-    cap = getattr(getattr(model.module, "config", None), "final_logit_softcapping", None)
-    if cap and torch.allclose(logits_BTV, cap * torch.tanh(planted_BTV / cap), atol=1e-5):
-        return Head(cap)
+    ids = logits_BTV.size(2)
+    planted_BTV, cap = planted_BTV[..., :ids], logits_BTV[0, 0, 0].item()
+    spare = {} if ids == answer_BTV.size(2) else {"ids": ids}
+    # Equal values could be a clamp that they have not yet reached, so in the user's code the operations count too.
+    operations = [] if model.is_stock else [name for name in operations_behind(logits_BTV) if name != "Leaf"]
+    is_from_the_head_alone = model.is_stock or operations_behind(logits_BTV).count("Leaf") == 1
+    if torch.equal(logits_BTV, planted_BTV) and not operations:
+        return Head(None, **spare)
+    is_a_cap = is_from_the_head_alone and set(operations) <= {"Div", "Mul", "Tanh"} and 0 < cap < 1e4
+    if is_a_cap and torch.allclose(logits_BTV, cap * torch.tanh(planted_BTV / cap), atol=1e-5):
+        return Head(cap, **spare)
     return None
+
+
+@torch.no_grad()
+def _is_inside_a_call(model: ModelAdapter, tokens_BT: Tensor) -> bool:
+    """Whether the head is called by a part of the model, and not by the model itself."""
+    with modules_called(model.module) as calls:
+        model.run(tokens_BT)
+    return any(f"{model.structure.head}".startswith(f"{path}.") for path in calls)
 
 
 @torch.no_grad()
@@ -264,13 +284,19 @@ def _saved_values(model: ModelAdapter, tokens_BT: Tensor) -> int:
 # What only the user's own code does
 
 
+def _beside_the_cross_entropy(result: ForwardResult) -> Tensor | None:
+    terms = [term for term in (result.auxiliary_loss, result.own_term) if term is not None]
+    return torch.stack(terms).sum() if terms else None
+
+
 def _with_traits_of_own_code(
     traits: Traits, model: ModelAdapter, tokens_BT: Tensor, vocabulary: int, longest: int
 ) -> Traits:
     behaviour = _behaviour(model, vocabulary, longest)
     model.module.train()
     with FlopCounterMode(display=False) as flops, _fixed_noise(model):
-        logits_BTV, auxiliary_loss = model.run(tokens_BT)
+        result = model.run(tokens_BT, None, tokens_BT)
+    logits_BTV, auxiliary_loss = result.logits, _beside_the_cross_entropy(result)
     multiplied = flops.get_total_flops() // (2 * tokens_BT.numel())  # it may skip weights, or use them twice
     return dataclasses.replace(
         traits,
@@ -289,19 +315,21 @@ def _behaviour(model: ModelAdapter, vocabulary: int, length: int) -> tuple[float
     """A few figures of the model's output on fixed tokens. They change if its code computes anything else."""
     model.module.train()
     with _fixed_noise(model):
-        logits_BTV, auxiliary_loss = model.run(random_tokens(vocabulary, length, rows=1))
-    logits_TV = logits_BTV[0].nan_to_num(neginf=0)
-    return (*logits_TV[-1, :8].tolist(), logits_TV.std().item(), float(auxiliary_loss or 0))
+        tokens_BT = random_tokens(vocabulary, length, rows=1)
+        result = model.run(tokens_BT, None, tokens_BT)
+    logits_TV = result.logits[0].nan_to_num(neginf=0)
+    return (*logits_TV[-1, :8].tolist(), logits_TV.std().item(), float(_beside_the_cross_entropy(result) or 0))
 
 
 @torch.no_grad()
 def _auxiliary_loss_is_per_sequence(model: ModelAdapter, tokens_BT: Tensor) -> bool:
     model.module.eval()
-    whole = model.run(tokens_BT).auxiliary_loss
+    whole = _beside_the_cross_entropy(model.run(tokens_BT, None, tokens_BT))
     if whole is None:  # a model may skip it in eval mode
         return True
-    by_row = [float(model.run(row_BT).auxiliary_loss or 0) for row_BT in tokens_BT.split(1)]
-    return bool(torch.isclose(whole, whole.new_tensor(by_row).mean(), rtol=1e-4))
+    rounding = 1e-4 if model.structure.calling.own_loss else 1e-8  # its term is a difference of two losses
+    by_row = [float(_beside_the_cross_entropy(model.run(row_BT, None, row_BT)) or 0) for row_BT in tokens_BT.split(1)]
+    return bool(torch.isclose(whole, whole.new_tensor(by_row).mean(), rtol=1e-4, atol=rounding))
 
 
 def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Tensor | None) -> frozenset[str]:

@@ -50,7 +50,10 @@ def nodes_behind(last: Any) -> Iterator[Any]:
 
 
 def depends_on(result: Tensor, source: Tensor) -> bool:
-    return result.requires_grad and torch.autograd.grad(result, source, allow_unused=True)[0] is not None
+    return (
+        result.requires_grad
+        and torch.autograd.grad(result.sum(), source, retain_graph=True, allow_unused=True)[0] is not None
+    )
 
 
 class ParameterUses(TorchFunctionMode):

@@ -11,7 +11,7 @@ from tinyds.core.errors import UserError
 from tinyds.core.formatting import size
 from tinyds.data.manifest import TOKENIZER
 from tinyds.data.packed import Corpus, PackedFolder, TokenStream, check_blocks_stay_whole, has_ids_of, undivided_folders
-from tinyds.models.checks import check_conversations_stay_apart
+from tinyds.models.pretrained import listed
 from tinyds.models.spec import ModelSpec
 from tinyds.models.split_trial import obstacle_to_splitting
 from tinyds.planning.plan import DataPlan, Plan
@@ -30,11 +30,33 @@ def check_data(data: DataPlan, model: ModelSpec) -> None:
     for stream in (*data.corpus.train, *data.held_out.values()):
         if stream.folder.is_chat:
             check_blocks_stay_whole(stream.folder, data.seq_len, context=None)
-        check_conversations_stay_apart(stream.folder, model.traits, model.name)
     if data.mask_documents and not model.traits.separates_documents:
         raise UserError(
             f"a {model.name} model would ignore data.mask_documents, and attend across documents. "
             "Turn it off, or choose an architecture such as llama, qwen3 or gpt2."
+        )
+
+
+def check_returned_losses(model: ModelSpec, data: DataPlan, has_own_count: bool, guard: Guard) -> None:
+    """Refuse to leave out a loss that a user's model returns, or to take it over the wrong tokens."""
+    calling = model.structure.calling
+    if calling.unexplained:
+        guard.refuse(
+            "unused-loss",
+            f"{model.name} returns {listed(calling.unexplained)} with a gradient, and tinyds would not train on that",
+            "Add it to the loss that the model returns, return it as aux_loss, or detach it",
+        )
+    if calling.own_loss is None:
+        return
+    if calling.own_loss.ignored is None and any(folder.is_chat for folder in data.corpus.folders):
+        raise UserError(
+            f"the loss that {model.name} returns would score the users' turns too. Have it take targets, and pass over "
+            "those that are -100."
+        )
+    if has_own_count:
+        raise UserError(
+            f"the loss that {model.name} returns is a mean over tokens, and loss.type counts something else. Move the "
+            "model's term into that loss."
         )
 
 
@@ -164,6 +186,10 @@ def check_splitting(size: int, ranks: int, model: ModelSpec, data: DataPlan) -> 
         raise UserError(
             f"a sequence of {data.seq_len} token(s) cannot be split over {size} ranks. Lower "
             "training.sequence_parallel_size, or raise data.seq_len."
+        )
+    if data.has_chats and not model.traits.separates_documents:
+        raise UserError(
+            f"a {model.name} model runs each conversation alone, so training.sequence_parallel_size must be 1."
         )
     if obstacle := obstacle_to_splitting(model, data.seq_len, size, data.corpus.primary.manifest.vocab_size):
         raise UserError(

@@ -66,6 +66,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         checks.check_data(data, teacher.spec)
     if "loss.type" in code:
         try_own_loss(loss, loss_settings.type, model, teacher, data, training.sequence_parallel_size > 1, guard)
+    checks.check_returned_losses(model, data, loss.own_count is not None, guard)
     own_optimizer, config = plan_optimizer(config, code.get("training.optim"), model, guard)
     config = with_own_schedule(config, code.get(SCHEDULER), guard)
     checks.check_data_settings(data, guard)
@@ -77,6 +78,9 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     engine = _engine(config, machine.ranks)
     precision = _precision(config, model, machine, saved, warnings)
     compiled = machine.on_gpu if training.torch_compile == "auto" else training.torch_compile
+    if compiled and data.has_documents_apart and not model.traits.separates_documents:
+        warnings.append(f"{model.name} runs each conversation alone, in ever new shapes, so it is not compiled.")
+        compiled = False
     zero, zero_warnings = _zero(config, engine, precision, model)
     for spec in (model, teacher.spec) if teacher else (model,):
         checks.check_ranks_run_alike(spec, layout_engine(engine, zero), machine.ranks)

@@ -126,7 +126,7 @@ def _stock(
     saved: TrainerState | None,
     guard: Guard,
 ) -> ModelSpec:
-    for name in ("blocks_module", "head_module"):
+    for name in ("blocks_module", "head_module", "init_method"):
         if getattr(settings, name):
             guard.refuse(_IGNORED, f"model.{name} has no effect, because it is for a model.module", "Remove it")
     built = model_config(settings, data.manifest, recorded)
@@ -198,6 +198,8 @@ def _own(
     if is_instance(code.factory):
         raise UserError(f"{code.reference} is a {type(code.factory).__name__}. Name a class, or a function.")
     settings = _settings_for(config_class_of(code.factory), settings, config)
+    if saved and settings.init_method is None:  # it goes on as it began
+        settings = settings.model_copy(update={"init_method": saved.settings["model.init_method"]})
     builder = OwnBuilder.of(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
     vocabulary = data.manifest.vocab_size

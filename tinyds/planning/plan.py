@@ -56,6 +56,11 @@ class DataPlan:
         return self.mask_documents or any(folder.is_chat for folder in self.corpus.folders)
 
     @property
+    def has_chats(self) -> bool:
+        """In training or in evaluation."""
+        return any(stream.folder.is_chat for stream in (*self.corpus.train, *self.held_out.values()))
+
+    @property
     def mask_after(self) -> int | None:
         """The id that ends a document, if attention is to stay inside each one."""
         return self.corpus.primary.manifest.eos_id if self.mask_documents else None
@@ -165,6 +170,13 @@ class Plan:
     def layout(self) -> Layout:
         (layout,) = layouts_of(layout_engine(self.training.engine, self.zero), self.training, self.machine)
         return layout
+
+    @property
+    def runs_row_by_row(self) -> bool:
+        """Whether packed conversations are run a block at a time, by the model or its teacher."""
+        specs = [self.model, *([self.teacher.spec] if self.teacher else [])]
+        takes_them_packed = all(spec.traits.separates_documents for spec in specs)
+        return self.data.has_chats and not (takes_them_packed and self.model.structure.calling.own_loss is None)
 
     @property
     def saves_best(self) -> bool:

@@ -16,7 +16,9 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.files import unused_path
 from tinyds.core.options import option
+from tinyds.migrations import LATER_SETTINGS
 from tinyds.planning.checks import too_little_data
+from tinyds.planning.code import changed_code
 from tinyds.planning.make import make_plan
 from tinyds.planning.plan import Plan
 from tinyds.runs.locate import state_so_far
@@ -199,9 +201,10 @@ def _check_comparable(shared: TrainArguments, trial: TrialRecord, record: SweepR
     # A default that has changed is no change of the command's, and the trial keeps its own.
     saved = RunFolder(folder.path / trial.name).checkpoints.newest_state()
     defaults = left_to_defaults(config, saved.defaults) if saved else {}
-    keys = [key for key in trial.settings | now if key not in INCIDENTAL_KEYS and key not in defaults]
-    keys = [key for key in keys if key in trial.settings or key.startswith("model.")]  # or it is a later release's
-    if differences := changes({key: trial.settings.get(key) for key in keys}, dict.fromkeys(keys) | now):
+    before = LATER_SETTINGS | trial.settings
+    keys = [key for key in before | now if key not in INCIDENTAL_KEYS and key not in defaults]
+    keys = [key for key in keys if key in before or key.startswith(("model.", "loss."))]  # or it is a later release's
+    if differences := changes({key: before.get(key) for key in keys}, dict.fromkeys(keys) | now):
         raise UserError(
             f"{folder.path / trial.name} was trained with other settings: {'; '.join(differences)}. Put that back, "
             f"add that key to {option('grid')}, or choose another {option('out')}."
@@ -235,6 +238,7 @@ def _check_resolved_alike(
         differences.append("the data has other content")
     if saved and resume.computes_something_else(plan.model, saved):
         differences.append(f"the code of {plan.model.name} has changed")
+    differences += changed_code(plan.code, saved) if saved else []
     fractions = _fractions_in(trial.settings | trial.earlier_defaults)
     learnt_with = _learning_values(before, saved.model if saved else {}) | fractions
     today = _learning_values(plan.as_settings(), plan.model.identity()) | _fractions_in(afresh.settings.flat())
@@ -285,6 +289,8 @@ def _checked_plan(arguments: TrainArguments, run: Path, machine: Machine) -> Pla
         raise UserError(obstacle)
     if start and has_result(run) and resume.computes_something_else(plan.model, start):
         _refuse_to_rank(f"{run} has its result, and the code of {plan.model.name} has changed since", plan)
+    for change in changed_code(plan.code, start) if start and has_result(run) else []:
+        _refuse_to_rank(f"{run} has its result, and {change} since", plan)
     return plan
 
 

@@ -86,7 +86,10 @@ def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup 
             plan.teacher.build(), spec.traits, plan.attention_on(device, spec), training.torch_compile
         )
         transforms.fuse_gelu(teacher.adapter)
-    return LanguageModel(adapter, plan.model.traits, attention, training.torch_compile, sequence_group, teacher)
+    model = LanguageModel(adapter, plan.model.traits, attention, training.torch_compile, sequence_group, teacher)
+    for each in model.adapters:
+        each.move_attributes(device)
+    return model
 
 
 def build_engine(plan: Plan, world: World) -> Engine:
@@ -110,7 +113,18 @@ def build_engine(plan: Plan, world: World) -> Engine:
 
 
 def record_settings(plan: Plan, folder: RunFolder) -> str:
-    return folder.record_settings(plan.as_settings(), plan.zero.content(plan.batch) if plan.zero else None)
+    settings = plan.as_settings()
+    for name, value in (plan.model.settings.model_extra or {}).items():  # YAML, unlike JSON, keeps numbers as keys
+        settings[f"model.{name}"] = _with_keys_of(value, settings[f"model.{name}"])
+    return folder.record_settings(settings, plan.zero.content(plan.batch) if plan.zero else None)
+
+
+def _with_keys_of(given: Any, as_json: Any) -> Any:
+    if isinstance(given, dict):
+        return {key: _with_keys_of(given[key], each) for key, each in zip(given, as_json.values(), strict=True)}
+    if isinstance(given, list | tuple):
+        return list(map(_with_keys_of, given, as_json))
+    return as_json
 
 
 def build_loop(
@@ -150,7 +164,14 @@ def build_loop(
     data = plan.data
     data_rank, data_ranks = world.rank // plan.batch.sequence_parallel_size, plan.batch.data_ranks
     batcher = Batcher(
-        plan.batch.micro, data.seq_len, data.mask_after, world.device, data_rank, data_ranks, data.mask_before
+        plan.batch.micro,
+        data.seq_len,
+        data.mask_after,
+        world.device,
+        data_rank,
+        data_ranks,
+        data.mask_before,
+        plan.runs_row_by_row,
     )
     has_cache = plan.model.is_stock or getattr(plan.model.config, "use_cache", True)
     tokenizer_files = world.on_leader(

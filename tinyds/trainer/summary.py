@@ -11,6 +11,7 @@ from tinyds.core import console, formatting
 from tinyds.core.formatting import abbreviated, counted
 from tinyds.data.packed import TokenStream
 from tinyds.engines.layouts import Fsdp, Layout
+from tinyds.models.own.build import OwnBuilder
 from tinyds.models.spec import ModelSpec
 from tinyds.planning.checks import data_cache_bytes, disk_bytes, warnings_about
 from tinyds.planning.plan import DERIVED, Plan
@@ -103,6 +104,7 @@ def _cache_lines(plan: Plan) -> list[tuple[str, str]]:
 def _model_features(plan: Plan) -> list[str]:
     model = plan.model
     unfused = "stock loss" if model.is_stock else "plain loss"
+    further_loss = "the loss that it returns" if model.structure.calling.own_loss else "auxiliary loss"
     features = [
         f"{model.mlp_type} MLP" if model.mlp_type else None,
         model.activation,
@@ -111,7 +113,7 @@ def _model_features(plan: Plan) -> list[str]:
         "fused loss" if model.traits.head else unfused,
         f"LoRA of rank {lora.rank} on {counted(len(lora.layers), 'layer')}" if (lora := model.tuning.lora) else None,
         f"z-loss {plan.loss_settings.z_loss:g}" if plan.loss_settings.z_loss else None,
-        "auxiliary loss" if model.traits.has_auxiliary_loss else None,
+        further_loss if model.traits.has_auxiliary_loss else None,
         f"from {model.settings.pretrained}" if model.settings.pretrained else None,
     ]
     return [feature for feature in features if feature]
@@ -121,8 +123,14 @@ def _structure_features(model: ModelSpec) -> list[str]:
     if model.is_stock:
         return []
     blocks, head = model.structure.blocks, model.structure.head
+    method = model.builder.init_method if isinstance(model.builder, OwnBuilder) else None
+    initialized = [f"initialized by `{method}`"] if method else []
     span = f" ({' to '.join(dict.fromkeys([blocks[0], blocks[-1]]))})" if blocks else ""
-    return [f"{counted(len(blocks), 'block')}{span}", f"output head `{head}`" if head else "no head found"]
+    return [
+        f"{counted(len(blocks), 'block')}{span}",
+        f"output head `{head}`" if head else "no head found",
+        *initialized,
+    ]
 
 
 def _engine_line(plan: Plan, device: str) -> str:

@@ -6,10 +6,12 @@ import dataclasses
 import inspect
 import math
 import random
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from types import CodeType
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,21 +20,22 @@ from transformers import PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
-from tinyds.core.user_code import Factory, UserCode, imports_being_run, users_traceback
-from tinyds.data.manifest import Manifest
+from tinyds.core.user_code import UserCode, by_keyword, imports_being_run, users_traceback
+from tinyds.data.manifest import ChatManifest, Manifest
 from tinyds.models.adapter import Model, ModelAdapter
-from tinyds.models.config import ModelConfig, converted, fields_of, model_config
+from tinyds.models.config import ModelConfig, describing, fields_of, model_config
 from tinyds.models.files import config_file_of
-from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, record_in
+from tinyds.models.own.arguments import Constructor
+from tinyds.models.own.saved import RECORD_KEY, ModuleRecord, literals_among, record_in
 from tinyds.models.own.structure import adapt_own
 from tinyds.models.parameters import saved_buffers, trained_parameters
 from tinyds.models.pretrained import load_into
 from tinyds.models.spec import Builder
-from tinyds.models.weights import NamedTensors
+from tinyds.models.weights import NamedTensors, arguments_saved_with
 
 # Settings of ours that are also likely names for a constructor's arguments.
 _SHARED_NAMES = ("depth", "activation", "mlp_type", "attn_implementation", "model_type")
-_CONFIG_NAMES = {"config", "cfg", "args"}
+_INITIALIZER = re.compile(r"(init|initiali[sz]e|reset)_(weights|parameters|params)")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class OwnBuilder(Builder):
     config: ModelConfig | None  # for a subclass of PreTrainedModel
     arguments: Mapping[str, Any]  # for anything else
     seed: int
+    init_method: str | None = None  # which is called after the constructor
+    vocabulary_grows: bool = False  # whether model.pretrained may have fewer ids
     is_stock = False
 
     @classmethod
@@ -52,27 +57,46 @@ class OwnBuilder(Builder):
         for name in ("tied_layers", "init_overrides"):
             if getattr(settings, name):
                 raise UserError(f"model.{name} is for stock models. {code.reference} does that in its own constructor.")
-        if kind := config_class_of(code.factory):
-            return cls(settings, code, model_config(settings, data, kind=kind), {}, seed)
-        stated: dict[str, Any] = {}
-        if described_by := settings.pretrained or settings.config:
-            record = record_in(described_by)
+        kind, is_chat = config_class_of(code.factory), isinstance(data, ChatManifest)
+        described_by = describing(settings.pretrained) or settings.config
+        record = record_in(described_by) if described_by else None
+        config, arguments = None, {}
+        if kind:
+            config = model_config(settings, data, kind=kind)
+        else:
+            constructor = Constructor(code)
+            stated = constructor.among(arguments_saved_with(settings.pretrained or ""))
             if record:
-                stated |= record.arguments
+                stated |= record.exact_arguments()
             elif settings.config:
                 stated |= config_file_of(settings.config)
-        stated |= {name: getattr(settings, name) for name in _SHARED_NAMES if getattr(settings, name) is not None}
-        stated |= settings.model_extra or {}
-        return cls(settings, code, None, arguments_for(code, stated, data.vocab_size), seed)
+            stated |= {name: getattr(settings, name) for name in _SHARED_NAMES if getattr(settings, name) is not None}
+            stated |= settings.model_extra or {}
+            arguments = constructor.arguments(stated, data.vocab_size, may_grow=is_chat)
+        builder = cls(settings, code, config, arguments, seed, vocabulary_grows=is_chat or bool(described_by))
+
+        if settings.init_method is not None:
+            return dataclasses.replace(builder, init_method=settings.init_method or None)
+        if record and not settings.module:
+            return dataclasses.replace(builder, init_method=record.init_method)
+        return builder._with_uncalled_initializer()
+
+    def _with_uncalled_initializer(self) -> "OwnBuilder":
+        """Some classes leave their weights to a method, which their own training script calls."""
+        with imports_being_run(), _functions_being_run() as run:
+            model = self.build()
+        return dataclasses.replace(self, init_method=_uncalled_initializer(model, run))
 
     def build(self) -> Model:
         with _seeded(self.seed), users_traceback(f"building {self.code.reference}"):
             model = self._call_factory()
+            if self.init_method and isinstance(model, nn.Module):
+                self._initialize(model, self.init_method)
         if not isinstance(model, nn.Module):
             raise UserError(f"{self.code.reference} gave a {type(model).__name__}. It must give a torch.nn.Module.")
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             raise UserError(f"{self.code.reference} has lazy layers. State their sizes.")
-        model.to("cpu").float()
+        _to_fp32(model)
         if not trained_parameters(model):
             raise UserError(f"{self.code.reference} has no parameters that can be trained.")
         if model.train() is not model:
@@ -83,11 +107,18 @@ class OwnBuilder(Builder):
         return model
 
     def _call_factory(self) -> Any:
-        factory, arguments = self.code.factory, copy.deepcopy(dict(self.arguments))
         if self.config is not None:
-            return factory(copy.deepcopy(self.config))
-        settings_class = _dataclass_taken_by(factory)
-        return factory(settings_class(**arguments)) if settings_class else factory(**arguments)
+            return self.code.factory(copy.deepcopy(self.config))
+        return Constructor(self.code)(self.arguments)
+
+    @torch.no_grad()
+    def _initialize(self, model: nn.Module, name: str) -> None:
+        if not callable(getattr(model, name, None)):
+            own = [each for each in dir(type(model)) if not hasattr(nn.Module, each)]
+            raise UserError(
+                f"model.init_method names {name}, which {type(model).__name__} lacks.{did_you_mean(name, own)}"
+            )
+        getattr(model, name)()
 
     @contextlib.contextmanager
     def probing(self, vocabulary: int, seq_len: int) -> Iterator[ModelAdapter]:
@@ -108,7 +139,7 @@ class OwnBuilder(Builder):
     def load_pretrained(self, model: ModelAdapter) -> tuple[list[str], list[str]]:
         """Load model.pretrained. Returns the names of the weights that are missing, and left over."""
         assert self.settings.pretrained
-        grows_to = getattr(getattr(model.module, "config", None), "vocab_size", None)
+        grows_to = getattr(model.head, "out_features", model.config.vocab_size) if self.vocabulary_grows else None
         return load_into(model.module, self.settings.pretrained, bool(self.settings.module), grows_to)
 
     def identity(self, class_name: str) -> dict[str, Any]:
@@ -123,6 +154,8 @@ class OwnBuilder(Builder):
             reference=self.code.reference,
             files=sorted(source_files),
             arguments=dict(self.arguments),
+            literals=literals_among(self.arguments),
+            init_method=self.init_method,
             seed=self.seed,
             blocks_module=self.settings.blocks_module,
             head_module=self.settings.head_module,
@@ -149,49 +182,42 @@ def config_class_of(factory: Any) -> Any:
     return factory.config_class if is_pretrained_model else None
 
 
-def arguments_for(code: UserCode, stated: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """Check the stated keyword arguments, give them their declared types, and add `vocab_size` if that is taken."""
-    parameters = _parameters(_dataclass_taken_by(code.factory) or code.factory)
-    named = {
-        name: each for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
-    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-    arguments = {"vocab_size": vocab_size} if "vocab_size" in named else {}
-    for name, value in stated.items():
-        if name not in named and not takes_any:
-            hint = did_you_mean(name, named) or f" It takes {', '.join(named) or 'none'}."
-            if named.keys() & _CONFIG_NAMES:
-                hint = (
-                    " If it is a field of the config, annotate that argument with its dataclass, or write a function."
-                )
-            raise UserError(f"model.{name} is not an argument of {code.reference}.{hint}")
-        arguments[name] = converted(value, _type_of(named[name])) if name in named else value
-    if missing := [name for name, each in named.items() if each.default is each.empty and name not in arguments]:
-        raise UserError(f"{code.reference} needs the argument {missing[0]}. Add model.{missing[0]}=VALUE.")
-    return arguments
+@contextlib.contextmanager
+def _functions_being_run() -> Iterator[set[CodeType]]:
+    run: set[CodeType] = set()
+    before = sys.getprofile()
+    sys.setprofile(lambda frame, *_: run.add(frame.f_code))
+    try:
+        yield run
+    finally:
+        sys.setprofile(before)
 
 
-def _parameters(factory: Factory) -> Mapping[str, inspect.Parameter]:
-    with contextlib.suppress(NameError):  # an annotation that names something imported only for type checkers
-        return inspect.signature(factory, eval_str=True).parameters
-    return inspect.signature(factory).parameters
+def _uncalled_initializer(model: nn.Module, run: set[CodeType]) -> str | None:
+    """A method that sets the model's first weights, if it has one that building it has not called."""
+    for name in filter(_INITIALIZER.fullmatch, dir(type(model))):
+        method = getattr(model, name)
+        if not inspect.ismethod(method) or method.__module__.startswith(("torch.", "transformers.")):
+            continue
+        named, _ = by_keyword(inspect.signature(method).parameters.values())
+        needs_arguments = any(each.default is each.empty for each in named.values())
+        if not needs_arguments and inspect.unwrap(method).__code__ not in run:
+            return name
+    return None
 
 
-def _type_of(parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is not parameter.empty:
-        return parameter.annotation
-    return type(parameter.default) if type(parameter.default) in (int, float) else Any
-
-
-def _dataclass_taken_by(factory: Factory) -> Any:
-    """The dataclass that is a factory's first argument: as annotated, or as in `GPT(config)` beside `GPTConfig`."""
-    first = next(iter(_parameters(factory).values()), None)
-    if first is None:
-        return None
-    candidates = [first.annotation, *get_args(first.annotation)]
-    if first.annotation is first.empty and first.name in _CONFIG_NAMES:
-        candidates = [getattr(sys.modules.get(factory.__module__), f"{getattr(factory, '__name__', '')}Config", None)]
-    return next(filter(dataclasses.is_dataclass, candidates), None)
+def _to_fp32(model: nn.Module) -> None:
+    """Weights are trained in fp32. Buffers follow, but for one in 16 bits that the model has set apart from those."""
+    is_all_in_16_bits = all(parameter.dtype.itemsize == 2 for parameter in trained_parameters(model).values())
+    apart = [
+        (module, name, buffer)
+        for module in model.to("cpu").modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.dtype.itemsize == 2 and not is_all_in_16_bits
+    ]
+    model.float()
+    for module, name, buffer in apart:
+        setattr(module, name, buffer)
 
 
 @contextlib.contextmanager

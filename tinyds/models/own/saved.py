@@ -1,5 +1,9 @@
 """How a folder records a user's model, and how that is read back. No code from a folder runs unless it is trusted."""
 
+import ast
+import contextlib
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +27,23 @@ class ModuleRecord(BaseModel):
     blocks_module: str | None
     head_module: str | None
     seq_len: int  # that it was trained on
+    init_method: str | None = None
+    literals: dict[str, str] = {}  # in Python, the arguments that JSON changes, such as a dict with numbers for keys
+
+    def exact_arguments(self) -> dict[str, Any]:
+        try:
+            return self.arguments | {name: ast.literal_eval(text) for name, text in self.literals.items()}
+        except (ValueError, SyntaxError) as error:
+            raise UserError(f"the {RECORD_KEY} in the model's config.json has damaged literals.") from error
+
+
+def literals_among(arguments: Mapping[str, Any]) -> dict[str, str]:
+    literals = {}
+    for name, value in arguments.items():
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):  # it is no plain value
+            if json.loads(json.dumps(value)) != value and ast.literal_eval(repr(value)) == value:
+                literals[name] = repr(value)
+    return literals
 
 
 def record_in(source: str) -> ModuleRecord | None:

@@ -1,8 +1,9 @@
 """Finds the sizes, the blocks and the output head of a user's model, by running it."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinyds.config.schema import ModelSettings
 from tinyds.core.errors import UserError, did_you_mean
-from tinyds.models.adapter import Model, ModelAdapter, Structure, run_module
+from tinyds.models.adapter import Model, ModelAdapter, Structure
+from tinyds.models.calling import ForwardResult, run_module
 from tinyds.models.config import context_of
+from tinyds.models.own.habits import calling_of
 from tinyds.models.parameters import trained_parameters, turn_into_buffers
 from tinyds.models.probe import TOKENS
-from tinyds.models.tracing import ParameterUses, modules_called, random_tokens
+from tinyds.models.tracing import ParameterUses, depends_on, modules_called, operations_behind, random_tokens
+
+Run = Callable[..., ForwardResult]
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -25,34 +30,38 @@ def adapt_own(
 ) -> ModelAdapter:
     """Run a module on the first `vocabulary` ids. `seq_len` is the length that is wanted of it."""
     sums_before = _sums_of_frozen(module)
+    calling = calling_of(module, vocabulary, seq_len)
+    run = functools.partial(run_module, module, calling)
     context = context_of(module.config) if isinstance(module, PreTrainedModel) else None
     if context is None:
-        longest = _longest_sequence(module, seq_len, arguments)
+        longest = _longest_sequence(module, run, seq_len, arguments)
         context = longest if longest < seq_len else None
     tokens_BT = random_tokens(vocabulary, min(TOKENS, context or seq_len))
-    scored_ids = _check_shape(module, tokens_BT, vocabulary)
-    blocks, head = _find_structure(module, tokens_BT, settings.blocks_module, settings.head_module)
+    scored_ids = _check_shape(module, run, tokens_BT, vocabulary)
+    blocks, head = _find_structure(module, run, tokens_BT, settings.blocks_module, settings.head_module)
     uses = ParameterUses(module, blocks)
     with uses.watching():
-        run_module(module.train(), tokens_BT)
+        module.train()
+        run(tokens_BT, None, tokens_BT)
     constants = _constants(module, uses, sums_before)
     read_outside = tuple(name for name in uses.outside_their_blocks if name not in constants)
     turn_into_buffers(module, constants)
-    structure = Structure(blocks, head, constants, read_outside)
+    structure = Structure(blocks, head, constants, read_outside, calling)
     return ModelAdapter(module, _config_of(module, structure, scored_ids, context), structure, is_stock=False)
 
 
-def _longest_sequence(model: Model, wanted: int, arguments: Mapping[str, Any]) -> int:
+def _longest_sequence(model: Model, run: Run, wanted: int, arguments: Mapping[str, Any]) -> int:
     """`wanted`, or if the model fails on that many tokens, the longest of its own sizes that it takes."""
     tensors = (*model.parameters(), *model.buffers())
     numbers = [*arguments.values(), *(size for tensor in tensors for size in tensor.shape)]
     numbers += [value for module in model.modules() for value in vars(module).values()]
     shorter = sorted({number for number in numbers if type(number) is int and 1 < number < wanted}, reverse=True)
     errors = []
+    model.eval()
     for length in (wanted, *shorter):
         try:
             with torch.no_grad():
-                run_module(model.eval(), torch.zeros(1, length, dtype=torch.long))
+                run(torch.zeros(1, length, dtype=torch.long))
         except UserError:
             raise
         except Exception as error:  # a failed assertion, a bad index or a mismatch of shapes
@@ -63,10 +72,11 @@ def _longest_sequence(model: Model, wanted: int, arguments: Mapping[str, Any]) -
 
 
 @torch.no_grad()
-def _check_shape(model: Model, tokens_BT: torch.Tensor, vocabulary: int) -> int:
+def _check_shape(model: Model, run: Run, tokens_BT: torch.Tensor, vocabulary: int) -> int:
     """Refuse logits that are not a score for every id at every position. Returns how many ids they score."""
     for training in (True, False):
-        logits = run_module(model.train(training), tokens_BT).logits
+        model.train(training)
+        logits = run(tokens_BT).logits
         if logits.ndim != 3 or logits.shape[:2] != tokens_BT.shape or not logits.is_floating_point():
             only_last = (
                 " Return every position's, not only the last." if logits.shape[:2] == (len(tokens_BT), 1) else ""
@@ -128,15 +138,16 @@ def _config_of(model: Model, structure: Structure, scored_ids: int, context: int
 
 
 def _find_structure(
-    model: Model, tokens_BT: torch.Tensor, blocks_module: str | None, head_module: str | None
+    model: Model, run: Run, tokens_BT: torch.Tensor, blocks_module: str | None, head_module: str | None
 ) -> tuple[tuple[str, ...], str | None]:
     """The blocks and the head. The settings `blocks_module` and `head_module` name them where this would go wrong.
 
     Only trained weights make a block, because the blocks decide which of those Muon gets.
     """
     with modules_called(model) as calls, torch.no_grad():
-        run_module(model.eval(), tokens_BT)  # in which no layer is dropped at random
-        vocabulary = run_module(model.train(), tokens_BT).logits.size(-1)
+        for training in (False, True):  # in the first, no layer is dropped at random
+            model.train(training)
+            vocabulary = run(tokens_BT).logits.size(-1)
     modules = dict(model.named_modules())
     for setting, path in (("blocks_module", blocks_module), ("head_module", head_module)):
         if path and path not in modules:
@@ -144,9 +155,9 @@ def _find_structure(
     if head_module and head_module not in calls:
         raise UserError(f"model.head_module names {head_module}, which the model's forward pass never calls.")
 
-    heads = [path for path in calls if getattr(modules[path], "out_features", None) == vocabulary]
-    head = head_module or next(reversed(heads), None)
-    members = functools.partial(_members, modules, set(calls), head)
+    head = head_module or _find_head(model, run, tokens_BT, calls, vocabulary)
+    heads = {path for path in calls if getattr(modules[path], "out_features", None) == vocabulary and "." not in path}
+    members = functools.partial(_members, modules, set(calls) - heads, head)
     if blocks_module:
         if not members(blocks_module):
             raise UserError(f"model.blocks_module names {blocks_module}, but the model calls no module inside that.")
@@ -160,6 +171,31 @@ def _find_structure(
     # A model with one layer, or with an attribute for each, has no stack that holds most of it.
     blocks = largest if 2 * size(largest) > size(members("")) else members("")
     return blocks, head
+
+
+def _find_head(model: Model, run: Run, tokens_BT: torch.Tensor, calls: list[str], vocabulary: int) -> str | None:
+    """The last layer with an output for each id that the logits are made from. A second head's output goes elsewhere.
+
+    It may have spare outputs, if the model only cuts those off, and so is no hidden layer that happens to be as wide.
+    """
+    outputs: dict[str, torch.Tensor] = {}
+
+    def cut_off(path: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if not torch.is_tensor(output):
+            return output
+        outputs[path] = output.detach().requires_grad_()
+        return outputs[path].clone()
+
+    with contextlib.ExitStack() as hooks:
+        for path in dict.fromkeys(calls):
+            if (getattr(module := model.get_submodule(path), "out_features", None) or 0) >= vocabulary:
+                hooks.enter_context(module.register_forward_hook(functools.partial(cut_off, path)))
+        logits = run(tokens_BT).logits
+    is_only_cut = not {"Mm", "Addmm", "Bmm"}.intersection(operations_behind(logits))
+    for path, output in reversed(outputs.items()):
+        if depends_on(logits, output) and (output.size(-1) == vocabulary or is_only_cut):
+            return path
+    return None
 
 
 def _members(modules: dict[str, nn.Module], called: set[str], head: str | None, parent: str) -> tuple[str, ...]:
