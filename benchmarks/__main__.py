@@ -13,6 +13,8 @@ BENCHMARKS = (
     "masking",
     "long",
     "chat",
+    "lora",
+    "distill",
     "recipe",
     "tasks",
     "sweep",

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--vocabulary", type=int, default=49_152)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args(arguments)
-    with workspace(*args.sources or [_docstrings()], chat=True) as scratch:
+    with workspace(*args.sources or [docstring_conversations()], chat=True) as scratch:
         torch.manual_seed(SEED)
         config = transformers.LlamaConfig(vocab_size=args.vocabulary, tie_word_embeddings=True, **LLAMA)
         transformers.LlamaForCausalLM(config).save_pretrained(scratch / "model")
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
     say_speed_up(ours, plain)
 
 
-def _docstrings() -> list[dict[str, str]]:
+def docstring_conversations() -> list[dict[str, str]]:
     """Questions about the standard library's functions, of lengths that vary as real ones do."""
     modules = [module for name, module in sorted(sys.modules.items()) if name in sys.stdlib_module_names]
     functions = {

@@ -218,7 +218,7 @@ class _LengthAndBatchSettings(_Section):
     global_batch_size: Count | None = None
     """Sequences in a step, over all ranks. With no batch key set: 4, rounded up to fit the ranks."""
     per_device_train_batch_size: Count | None = None
-    """Sequences in one forward pass on one rank. Unset: as many as fit, up to 65,536 tokens (8,192 on a CPU)."""
+    """Sequences in one forward pass on one rank. Unset: as many as fit, up to 65,536 tokens (fewer on a CPU)."""
     gradient_accumulation_steps: Count | None = None
     """Forward passes in a step. Unset: derived."""
     sequence_parallel_size: Count = 1

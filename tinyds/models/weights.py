@@ -26,7 +26,7 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 Reader = Callable[[], Tensor]
 
 _INDEX = "model.safetensors.index.json"
-_SHARD_BYTES = 2 * 10**9
+_SHARD_BYTES = 10**9
 # The keys under which training scripts save a state dict, and the arguments of its class, beside other things.
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 _ARGUMENT_KEYS = ("model_args", "model_config", "config", "args", "hyper_parameters")

@@ -144,7 +144,7 @@ def _layout_and_batch(config: Config, workload: Workload, engine: str, kept_batc
     """The layout and the micro-batch that fit in memory, of those that the settings leave open."""
     training, machine, seq_len = config.settings.training, workload.machine, workload.seq_len
     batch = split_batch(config, machine.ranks, seq_len, kept_batch)
-    batches = candidate_batches(batch, seq_len, training, machine)
+    batches = candidate_batches(batch, workload, training)
     layouts = layouts_of(engine, training, machine)
     checks.check_shard_size(layouts[0].shard_size, machine.ranks)
     return fit(workload, layouts, batches)

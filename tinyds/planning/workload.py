@@ -20,6 +20,7 @@ from tinyds.runtime.hardware import Machine
 
 LIBRARIES_BYTES = 450e6  # the process itself on a CPU, or the CUDA context and workspaces on a GPU
 _GPU_MICRO_BATCH_TOKENS = 65_536  # a larger micro-batch takes more memory and is no faster
+_CPU_ACTIVATION_BYTES = 1e9  # and on a CPU, neither is one that keeps more than this
 _FEWEST_EFFICIENT_TOKENS = 2048  # a layout that leaves room for less than this is not worth its saving in traffic
 # The rest is for the estimate's error and for fragmentation, and on a CPU for other programs too.
 _USABLE_GPU_MEMORY = 0.85
@@ -207,12 +208,15 @@ def usable_bytes(machine: Machine) -> float:
     return machine.memory_bytes * (_USABLE_GPU_MEMORY if machine.on_gpu else _USABLE_HOST_MEMORY)
 
 
-def candidate_batches(batch: Batch, seq_len: int, training: TrainingSettings, machine: Machine) -> list[Batch]:
+def candidate_batches(batch: Batch, workload: Workload, training: TrainingSettings) -> list[Batch]:
     """The ways to split the global batch that the settings allow, with the largest micro-batch first."""
     if training.per_device_train_batch_size or training.gradient_accumulation_steps:
         return [batch]
-    tokens = _GPU_MICRO_BATCH_TOKENS if machine.on_gpu else MICRO_BATCH_TOKENS
-    return batch.splits(largest_micro=max(1, tokens * batch.sequence_parallel_size // seq_len))
+    tokens = _GPU_MICRO_BATCH_TOKENS if workload.on_gpu else MICRO_BATCH_TOKENS
+    if not workload.on_gpu and batch.ranks == 1:  # several ranks may exchange weights in every micro-batch
+        per_token = workload.working_width * workload.model.traits.saved_values_per_token
+        tokens = min(tokens, int(_CPU_ACTIVATION_BYTES / max(1, per_token)))
+    return batch.splits(largest_micro=max(1, tokens * batch.sequence_parallel_size // workload.seq_len))
 
 
 def fit(workload: Workload, layouts: list[Layout], batches: list[Batch]) -> tuple[Layout, Batch]:
