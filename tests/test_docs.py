@@ -14,8 +14,9 @@ import pytest
 from support.cases import slow
 from support.chats import conversations, write_chats
 from support.jobs import ROOT, TIMEOUT, Job, free_port
-from support.runs import stories
+from support.runs import settings, stories
 
+import tinyds
 from tinyds.config.resolve import load_config
 from tinyds.core.allow import REFUSALS
 
@@ -62,21 +63,36 @@ def test_links_lead_somewhere_and_configs_load(page, tmp_path):
             load_config([tmp_path / "example.yaml"])
 
 
-@pytest.mark.parametrize("page", ["own-model.md", "branch.md", "chat.md", "fine-tune.md"])
+@pytest.mark.parametrize(
+    "page", ["own-model.md", "branch.md", "chat.md", "fine-tune.md", "lora.md", "distill.md", "own-loss.md"]
+)
 def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkeypatch, stock_model):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
     for seed, name in enumerate(("my.txt", "better.txt", "new-field.txt")):
         Path(name).write_text("\n<|endoftext|>\n".join(stories(300, seed)))
     write_chats(Path("chats.jsonl"), conversations(150, 0))
+    if page == "lora.md":
+        chats = tinyds.prep("chats.jsonl", out="first", chat=True, tokenizer=stock_model)
+        chosen = {"model.pretrained": stock_model, "data.path": chats, "training.max_steps": 1}
+        tinyds.export(tinyds.train(chosen | {"training.output_dir": "tuned"}).run, "instruct")
     for line in (line for block in blocks(ROOT / "docs/how-to" / page, "sh") for line in block.splitlines()):
         line = re.sub(r"(?<=steps=)(\d)\d+|(?<=step-)00000(\d)00", lambda long: long[1] or f"{long[2]:0>8}", line)
-        _, *words = shlex.split(line.replace("spm:4096", "spm:300").replace("openai-community/gpt2", str(stock_model)))
+        line = line.replace("openai-community/gpt2", str(stock_model)).replace("spm:4096", "spm:300")
+        _, *words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "instruct"))
         if words[0] == "train":
-            stated = ["max_steps"] * ("steps=" in line) + ["seq_len"] * (page == "chat.md")
+            stated = ["max_steps"] * ("steps=" in line) + ["seq_len"] * (page in ("chat.md", "lora.md"))
             words += [each for each in REDUCED.split() if not any(key in each for key in stated)]
         assert cli(*words)[0] == 0, line
     assert list(Path("runs").glob("*/final"))
+
+
+def test_the_manuals_losses_and_schedule_train(stock_model, data, tmp_path):
+    _, *definitions = blocks(ROOT / "docs/how-to/own-loss.md", "python")
+    (tmp_path / "mine.py").write_text("\n".join(definitions))
+    for name, more in {"with_z_loss": {}, "MeanOfSequences": {}, "reverse_kl": {"loss.teacher": stock_model}}.items():
+        own = {"loss.type": f"{tmp_path}/mine.py:{name}", "lr_scheduler_type": f"{tmp_path}/mine.py:inverse_root"}
+        assert tinyds.train(settings(data, tmp_path / name, max_steps=1, **own, **more)).finished
 
 
 def test_the_tutorials_commands_and_python_run_at_reduced_size(tmp_path, cli, monkeypatch):

@@ -3,7 +3,8 @@
 stored/a46079c was written by that commit. Its expected.json has each example's command, and the losses of the same run
 when that release finished it. `muon` was paused on two ranks, and `tracked` has lost the checkpoint of its step 5.
 stored/trainer-state-2 is a paused run in that format, on the same text. stored/speedrun is another, whose class comes
-with tinyds. If that class is to compute something else, it needs a new name.
+with tinyds. If that class is to compute something else, it needs a new name. stored/lora holds only what trains,
+with the state of an optimizer that is not built in.
 """
 
 import json
@@ -45,7 +46,7 @@ def test_a_paused_run_opens_and_resumes(name, examples):
     assert "resuming" in resume(name).output
 
 
-@pytest.mark.parametrize(("name", "preset"), [("trainer-state-2", "fast"), ("speedrun", "speedrun")])
+@pytest.mark.parametrize(("name", "preset"), [("trainer-state-2", "fast"), ("speedrun", "speedrun"), ("lora", ())])
 def test_a_run_in_trainer_state_2_opens_and_resumes_with_the_defaults_that_it_recorded(name, preset, examples):
     shutil.copytree(STORED.parent / name, "later")
     expected = json.loads(Path("later/expected.json").read_text())
