@@ -91,11 +91,28 @@ def test_on_two_nodes_each_has_its_owners(engine, stock_model, data, tmp_path):
 
 
 def test_a_cooldown_starts_from_the_rate_of_an_own_schedule(data, tmp_path):
-    chosen = settings(data, tmp_path / "run", lr_scheduler_type=f"{OPTIMIZERS}:halving", stop_at_step=4)
+    chosen = settings(
+        data, tmp_path / "run", optim="torch.optim:Adafactor", lr_scheduler_type=f"{OPTIMIZERS}:halving", stop_at_step=4
+    )
     tinyds.train(chosen)
     branch = {"resume_from_checkpoint": checkpoint(tmp_path / "run", 4), "cooldown_steps": 2, "max_steps": ...}
+    branch["optim"] = "torch.optim._adafactor:Adafactor"  # by another path
     tinyds.train(settings(data, tmp_path / "branch", **branch))
     assert curve(tmp_path / "branch", "train/learning_rate") == approx([0.01 / 4 / 2, 0])
+
+
+def test_values_that_were_chosen_for_another_optimizer_are_left_behind(undisturbed, data, tmp_path, cli):
+    for config in ("fast", undisturbed / "config.yaml"):
+        chosen = [f"data.path={data}", f"training.output_dir={tmp_path}", "training.optim=torch.optim:SGD"]
+        planned = json.loads(cli("plan", "--json", "--config", config, *chosen)[1])["settings"]
+        assert [planned[f"training.{name}"]["value"] for name in ("weight_decay", "embedding_lr_multiplier")] == [0, 1]
+
+
+def test_a_stated_decay_of_zero_replaces_the_optimizers_own(stock_model, data, tmp_path):
+    chosen = {"model.pretrained": stock_model, "training.optim": "torch.optim:AdamW", "training.weight_decay": 0}
+    tinyds.train(settings(data, tmp_path, model=chosen, stop_at_step=2))
+    tinyds.train({"model.trust_remote_code": True}, config=tmp_path / "config.yaml")
+    assert_follows(tmp_path, stock_model, data, functools.partial(torch.optim.AdamW, weight_decay=0))
 
 
 def test_plan_counts_the_state_that_the_optimizer_keeps(data, tmp_path, cli):
@@ -114,6 +131,7 @@ def test_plan_counts_the_state_that_the_optimizer_keeps(data, tmp_path, cli):
         ({"optim": f"{OPTIMIZERS}:Variant", "optim_args": {"how": "hidden state"}}, "a checkpoint would not hold"),
         ({"optim": f"{OPTIMIZERS}:Variant", "optim_args": {"how": "raises"}}, 'optimizers.py", line'),
         ({"optim": f"{OPTIMIZERS}:Variant", "weight_decay": 0.1}, "takes no weight_decay"),
+        ({"optim": f"{OPTIMIZERS}:Variant", "optim_args": {"how": "slow copy"}}, "would not hold, in slow"),
         ({"optim": "torch.nn:Linear"}, "must be a subclass of torch.optim.Optimizer"),
         ({"optim": "torch.optim:SGD", "optim_args": {"momentun": 1}}, "Did you mean momentum"),
         ({"optim": "torch.optim:SGD", "optim_args": {"lr": 1}}, "Set training.learning_rate"),

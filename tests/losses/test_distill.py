@@ -146,8 +146,16 @@ def test_your_own_loss_may_take_the_teacher(model, plain, data, tmp_path):
         output = model(batch)
         return alpha * temperature**2 * output.map_logits(divergence, teacher(batch)) - (1 - alpha) * output.logprobs()
 
-    tinyds.train(settings(data, tmp_path, model=model), loss=by_hand)
-    assert curve(tmp_path) == approx(plain["train/loss"], abs=1e-5)
+    class AsAClass:
+        def __init__(self, temperature, alpha):
+            self.weights = temperature, alpha
+
+        def __call__(self, model, batch, teacher):
+            return by_hand(model, batch, teacher, *self.weights)
+
+    for loss in (by_hand, AsAClass):
+        tinyds.train(settings(data, tmp_path / loss.__name__, model=model), loss=loss)
+        assert curve(tmp_path / loss.__name__) == approx(plain["train/loss"], abs=1e-5)
 
 
 def test_a_teacher_of_your_own_class_needs_trust_and_teaches_lora(stock_model, data, tmp_path, cli):

@@ -57,6 +57,8 @@ def test_a_loss_with_its_own_count_is_divided_by_that_of_the_whole_step(stock_mo
         ("hardest", "the loss depends on how the batch is split"),
         ("by size", "the loss depends on how the batch is split"),
         ("batch term", "the term centred depends on how the batch is split"),
+        ("counting", "changes from call to call"),
+        ("mapped mean", "map_logits must return a value for each token"),
         ("detached", "has no gradient"),
         ("raises", 'losses.py", line'),
     ],
@@ -92,6 +94,20 @@ def test_a_mistake_in_naming_a_loss_is_explained(extra, phrase, plan):
 def test_an_exception_in_a_later_step_shows_the_users_traceback(engine, data, tmp_path):
     job = start(data, tmp_path, engine, **{"loss.type": f"{LOSSES}:fails_later_on_the_last_rank"}).wait()
     assert 0 not in job.statuses and 'raise KeyError("a mistake of mine")' in job.output
+
+
+def test_a_loss_may_follow_the_step_and_leave_the_head_unused(data, tmp_path):
+    chosen = {"loss.type": f"{LOSSES}:annealed_without_the_head", "model.tie_word_embeddings": False}
+    start(data, tmp_path, "ddp", max_steps=3, **chosen).succeed()
+    assert curve(tmp_path) == approx([size / step for step, size in enumerate(curve(tmp_path, "train/size"), 1)])
+
+
+def test_a_loss_on_another_scale_recovers_from_a_spike(data, tmp_path):
+    def spiking(model, batch):
+        return -model(batch).logprobs() * (160 if 12 <= model.step < 16 else 16)
+
+    result = tinyds.train(settings(data, tmp_path, max_steps=24, save_steps=0, eval_steps=0), loss=spiking)
+    assert result.results["train"]["divergence"]["recovered"] and not result.diverged
 
 
 def test_a_functions_own_default_wins_over_that_of_a_built_in_setting(data, tmp_path):

@@ -127,6 +127,7 @@ def test_in_bf16_one_process_holds_the_base_only_in_that(stock_model, data, tmp_
     [
         ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, ["c_attn", "mlp.c_proj"]),
         ("llama", {"intermediate_size": 8}, r".*1\.self_attn\.[qv]_proj|lm_head"),
+        ("falcon", {}, "all-linear"),
         ("mixtral", {"intermediate_size": 8, "num_key_value_heads": 2, "router_aux_loss_coef": 0.0}, ["q_proj"]),
     ],
 )
@@ -190,6 +191,51 @@ def test_a_changed_or_missing_base_is_refused_and_a_moved_one_is_not(stock_model
     for status, _, errors in (train(base), cli("generate", run)):
         assert status == 2 and "needs its base" in errors
     assert train(stock_model)[0] == 0 and cli("eval", checkpoint(run, 2))[0] == 0
+
+
+def test_a_base_that_its_run_prunes_or_extends_costs_nothing(data, tmp_path):
+    def train(name, **changes):
+        return tinyds.train(settings(data, tmp_path / name, save_total_limit=1, save_best=False, **changes))
+
+    on_top = {"model": {"model.pretrained": tmp_path / "base", **LORA}, "max_steps": 2}
+    train("base", stop_at_step=2)
+    train("early", stop_at_step=1, **on_top)
+    train("base")
+    train("late", stop_at_step=1, **on_top)
+    train("base", max_steps=10)
+    assert not checkpoint(tmp_path / "base", 2).exists()
+    for name, start_step in (("early", 0), ("late", 1)):
+        result = train(name, **on_top)
+        assert tinyds.evaluate(checkpoint(result.run, 2))["loss"] == approx(result.results["eval"]["loss"], abs=1e-5)
+        assert all("lora_" in each for each in tensors_in(checkpoint(result.run, 2), "trained")) == bool(start_step)
+
+
+def test_a_run_never_takes_its_own_checkpoint_for_a_base(data, tmp_path):
+    chosen = settings(data, tmp_path, save_total_limit=1, **{"model.freeze": "model.layers.0.*"})
+    tinyds.train(chosen | {"training.stop_at_step": 2, "training.keep_steps": 2})
+    tinyds.train(chosen | {"model.pretrained": checkpoint(tmp_path, 2)})
+    assert tensors_in(checkpoint(tmp_path, 8)).keys() == tensors_in(checkpoint(tmp_path, 2)).keys()
+
+
+def test_an_adapter_that_would_give_another_model_is_refused(tuned, stock_model, data, tmp_path, cli):
+    bases = {
+        "rope_parameters": {"model.pretrained": stock_model, "model.rope_theta": 100},
+        "a base of its own": {"model.pretrained": checkpoint(tuned, 8)},
+    }
+    for phrase, model in bases.items():
+        tinyds.train(settings(data, tmp_path / phrase[0], model=model | LORA, max_steps=1))
+        status, _, errors = cli("export", tmp_path / phrase[0], "--adapter", "--out", tmp_path / "out")
+        assert status == 2 and phrase in errors
+
+
+def test_a_records_learning_rate_goes_with_its_lora(stock_model, data, tmp_path, cli):
+    chosen = settings(
+        data, tmp_path / "run", model={"model.pretrained": stock_model, **LORA}, learning_rate=..., max_steps=1
+    )
+    tinyds.train(chosen)
+    for rank, rate in ((4, 6e-3), ("null", 6e-4)):
+        words = ["--config", tmp_path / "run/config.yaml", f"training.output_dir={tmp_path}/next", f"lora.rank={rank}"]
+        assert json.loads(cli("plan", "--json", *words)[1])["settings"]["training.learning_rate"]["value"] == rate
 
 
 def test_the_tokens_that_a_chat_template_adds_are_learnt(stock_model, tmp_path, cli):

@@ -32,6 +32,8 @@ def seeded(build):
     model = build()
     if isinstance(model, habits.Lazy):
         model.init_weights()
+    if isinstance(model, habits.Keyed):
+        model.reset_parameters()
     return model
 
 
@@ -44,6 +46,8 @@ def scorers_loss(model, windows):
     output, how = model(windows[:, :-1], windows[:, 1:].contiguous()), model.config.how
     if how.startswith("kept"):
         return model.last_loss
+    if how == "nested":
+        return output[1][0]
     if how == "later apart":
         return cross_entropy(output[0], windows) + output[1]
     return output if torch.is_tensor(output) else output[{"parts": "loss", "loss first": 0}.get(how, 1)]
@@ -57,6 +61,11 @@ def penalized_loss(model, windows):
 def guided_loss(model, windows):
     logits, second = model(windows[:, :-1])
     return cross_entropy(logits, windows) + second - second.detach()
+
+
+def balanced_loss(model, windows):
+    output = model(windows[:, :-1])
+    return cross_entropy(output["logits"], windows) + output["aux_loss"] - output["aux_loss"].detach()
 
 
 def logits_loss(model, windows):
@@ -83,6 +92,8 @@ CLASSES = {
         penalized_loss,
         False,
     ),
+    "balanced": (named("balanced"), lambda: habits.balanced(301), balanced_loss, False),
+    "keyed": (named("Keyed", width=6), lambda: habits.Keyed({"vocab_size": 301, "width": 6}), logits_loss, True),
     "self-scoring": (named("SelfScorer"), lambda: habits.SelfScorer(Sizes(301)), logits_loss, False),
 }
 
@@ -92,7 +103,7 @@ CLASSES = {
     [
         *((name, RELAY) for name in ("scorer", "lazy")),
         *((name, [("single", 4), ("z3", None)]) for name in ("later", "guided")),
-        *((name, [("single", None)]) for name in ("placed", "penalized", "self-scoring")),
+        *((name, [("single", None)]) for name in ("placed", "penalized", "self-scoring", "balanced", "keyed")),
         *slow(*((name, [("ddp", 1), *RELAY[1:]]) for name in CLASSES)),
     ],
 )
@@ -118,7 +129,24 @@ def test_a_class_follows_its_own_loop_and_its_export_loads_back(name, relay, dat
 
 @pytest.mark.parametrize(
     "how",
-    ["flat", "alone", "kept", "kept z", "loss first", "z", "z alone", "parts", "smoothed", "later apart", "dormant"],
+    [
+        "flat",
+        "alone",
+        "kept",
+        "kept z",
+        "loss first",
+        "z",
+        "z alone",
+        "parts",
+        "smoothed",
+        "later apart",
+        "dormant",
+        "skips the first",
+        "flat and scaled",
+        "nested",
+        "z only",
+        "by hand",
+    ],
 )
 def test_a_returned_loss_is_trained_on_exactly_once(how, data, tmp_path, cli):
     status, output, _ = cli(
@@ -135,6 +163,11 @@ def test_a_returned_loss_is_trained_on_exactly_once(how, data, tmp_path, cli):
     [
         (named("Scorer", how="summed"), "not a mean over the sequences"),
         (named("Scorer", how="stray"), "returns output[2] with a gradient"),
+        (named("Scorer", how="listed"), "returns output[2][0], output[2][1] with a gradient"),
+        (named("Scorer", how="by token"), "returns output[1] with a gradient"),
+        (named("Scorer", how="logged"), "returns aux_loss with a gradient"),
+        (named("Scorer", how="weighted"), "not a mean over the sequences"),
+        (named("Keyed", width=6, sideways=True, init_method=False), "batch_first=True"),
         (named("Scorer", how="leaks"), "depend on its argument targets"),
         (named("Scorer", widht=3), "Did you mean width"),
         (named("Lazy", init_method="init_weight"), "Did you mean init_weights"),
@@ -156,6 +189,11 @@ def test_plain_attributes_reach_a_gpu_and_numbers_stay_keys_in_the_record(data, 
     Job("eval", tmp_path, "--trust-remote-code", faults=[PretendCuda()]).succeed()
 
 
+def test_a_functions_model_keeps_the_weights_that_it_is_given(data, tmp_path):
+    result = tinyds.train(settings(data, tmp_path, model=named("keyed_as_it_is"), max_steps=1, learning_rate=0))
+    assert tensors_in(result.model)["head.weight"].all()
+
+
 def test_a_file_may_import_the_package_that_it_is_in(data, tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/parts.py").write_text((tmp_path / HABITS).read_text())
@@ -169,7 +207,8 @@ def test_a_file_may_import_the_package_that_it_is_in(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", ["model.pth", "ckpt.pt", "ddp.ckpt", "legacy.bin", "model_000010.pt", "bare.safetensors", "folder"]
+    "form",
+    ["model.pth", "ckpt.pt", "ddp.ckpt", "lightning.pt", "legacy.bin", "model_000010.pt", "bare.safetensors", "folder"],
 )
 def test_weights_are_taken_as_training_scripts_save_them(form, data, tmp_path):
     torch.manual_seed(7)
@@ -182,6 +221,13 @@ def test_weights_are_taken_as_training_scripts_save_them(form, data, tmp_path):
     {
         "ckpt.pt": lambda: torch.save({"model": compiled, "model_args": sizes | {"other": 1}, "iter_num": 5}, path),
         "ddp.ckpt": lambda: torch.save({"state_dict": {f"module.{name}": each for name, each in state.items()}}, path),
+        "lightning.pt": lambda: torch.save(
+            {
+                "state_dict": {f"model.{name}": each for name, each in state.items()},
+                "args": argparse.Namespace(**sizes),
+            },
+            path,
+        ),
         "legacy.bin": lambda: torch.save(state, path, _use_new_zipfile_serialization=False),
         "bare.safetensors": lambda: save_file(compiled, path),
         "folder": lambda: save_file(state, path / "model.safetensors"),
@@ -208,7 +254,7 @@ def test_a_stock_model_starts_from_our_own_pth_with_or_without_its_config(undist
 @pytest.mark.parametrize(
     ("content", "phrase"),
     [
-        ({"model": {"a": torch.ones(1)}, "args": argparse.Namespace()}, "loading that could run code"),
+        ({"model": {"a": torch.ones(1)}, "parser": argparse.ArgumentError}, "loading that could run code"),
         ({"step": 3}, "holds no state dict"),
         ({"a": torch.ones(1)}, "lacks the weights"),
         (habits.Scorer(Sizes(200)).state_dict(), "has the shape [301, 12], but [200, 12]"),
@@ -263,3 +309,13 @@ def test_chats_mixed_with_text_give_one_curve_on_any_ranks(name, engine, chats, 
     start(mixture, tmp_path / "two", engine, fsdp_reshard_after_forward=True, **changes).succeed()
     for tag in ("train/loss", "train/grad_norm"):
         assert curve(tmp_path / "two", tag) == approx(curve(tmp_path / "one", tag), abs=2e-5)
+
+
+def test_what_chats_would_make_wrong_is_refused(chats, tmp_path, cli):
+    by_hand = words(settings(chats, tmp_path, model=named("Scorer", how="by hand")))
+    assert "would score the users' turns too" in cli("plan", *by_hand)[2]
+    stepwise = words(settings(chats, tmp_path, model=named("Stepwise")))
+    assert (
+        "ZeRO-3 needs all ranks to make the same calls"
+        in cli("plan", "--world-size", 2, "--ds_config", "z3", *stepwise)[2]
+    )

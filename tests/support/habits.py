@@ -57,6 +57,8 @@ class Scorer(nn.Module):
         if targets is None:
             return logits
         flat = logits.view(-1, self.config.vocab_size)
+        if how == "by hand":
+            return logits, -flat.log_softmax(1)[torch.arange(len(flat)), targets.view(-1)].mean()
         loss = F.cross_entropy(flat, targets.view(-1), ignore_index=-1, label_smoothing=0.2 * (how == "smoothed"))
         z = 0.01 * logits.logsumexp(-1).square().mean()
         if "later" in how:
@@ -74,6 +76,17 @@ class Scorer(nn.Module):
             "later": lambda: (logits, loss + later),
             "later apart": lambda: (logits, later),
             "dormant": lambda: (logits, loss + F.relu(logits.mean() - 100)),
+            "skips the first": lambda: (logits, F.cross_entropy(logits[:, 1:].mT, targets[:, 1:])),
+            "flat and scaled": lambda: (flat, loss / 3),
+            "nested": lambda: (logits, (loss + z, loss)),
+            "z only": lambda: loss + z,
+            "listed": lambda: (logits, loss, [z, z]),
+            "by token": lambda: (logits, F.cross_entropy(flat, targets.view(-1), reduction="none") + z),
+            "logged": lambda: {"logits": logits, "loss": loss + z, "aux_loss": z / 2},
+            "weighted": lambda: (
+                logits,
+                F.cross_entropy(flat, targets.view(-1), torch.ones(301).cumsum(0).clamp(max=2)),
+            ),
             "summed": lambda: (logits, loss * targets.numel()),
             "stray": lambda: (logits, loss, z),
             "leaks": lambda: (logits + F.one_hot(targets.clamp(min=0), logits.size(-1)), loss),
@@ -173,3 +186,52 @@ class Penalized(LlamaForCausalLM):
         if labels is not None:
             output.loss = output.loss + 0.01 * output.logits.logsumexp(-1).square().mean()
         return output
+
+
+class Balanced(LlamaForCausalLM):
+    """It weights its auxiliary loss itself."""
+
+    def forward(self, input_ids, **arguments):
+        logits = super().forward(input_ids).logits
+        return {"logits": logits, "aux_loss": self.config.router_aux_loss_coef * logits.square().mean()}
+
+
+def balanced(vocab_size):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return Balanced(LlamaConfig(vocab_size=vocab_size, router_aux_loss_coef=0.5, initializer_range=0.3, **sizes))
+
+
+class Keyed(nn.Module):
+    """Its config is a dict. With `sideways`, its layers take the sequences of a batch for the tokens."""
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.sideways = cfg.get("sideways")
+        self.tokens = nn.Embedding(cfg["vocab_size"], cfg["width"])
+        self.layers = nn.ModuleList(Layer(cfg["width"]) for _ in range(2))
+        self.head = nn.Linear(cfg["width"], cfg["vocab_size"])
+
+    def reset_parameters(self):
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, ids, target_layer=None):
+        hidden = self.tokens(ids)
+        for layer in self.layers[:target_layer]:
+            hidden = layer(hidden.transpose(0, 1)).transpose(0, 1) if self.sideways else layer(hidden)
+        return self.head(hidden)
+
+
+def keyed_as_it_is(vocab_size):
+    return Keyed({"vocab_size": vocab_size, "width": 6})
+
+
+class Stepwise(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.tokens, self.cell, self.head = nn.Embedding(vocab_size, 6), nn.GRUCell(6, 6), nn.Linear(6, vocab_size)
+
+    def forward(self, ids):
+        states = [None]
+        for token in self.tokens(ids).unbind(1):
+            states.append(self.cell(token, states[-1]))
+        return self.head(torch.stack(states[1:], 1))

@@ -1,11 +1,13 @@
 """Losses other than plain cross-entropy, each beside its plain PyTorch version."""
 
+import itertools
 import os
 
 import torch.nn.functional as F
 
 LOSSES = __file__
 Z_WEIGHT = 0.01
+_calls = itertools.count()
 
 
 def focal_with_z_loss(model, batch):
@@ -65,6 +67,8 @@ def by_how(model, batch, how):
         "by size": lambda: losses / len(losses),
         "batch term": lambda: (losses, {"centred": losses - losses.mean()}),
         "by sequence": lambda: losses / losses.mean(1, keepdim=True).detach(),
+        "counting": lambda: losses * (1 + 1e-6 * next(_calls)),
+        "mapped mean": lambda: model(batch).map_logits(lambda logits: logits.mean()),
         "detached": lambda: losses.detach(),
         "raises": lambda: 1 / 0,
     }[how]()
@@ -74,3 +78,8 @@ def fails_later_on_the_last_rank(model, batch):
     if batch.inputs_BT.size(1) > 16 and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
         raise KeyError("a mistake of mine")
     return -model(batch).logprobs()
+
+
+def annealed_without_the_head(model, batch):
+    size = model(batch).hidden.square().mean(-1)
+    return size / model.step, {"size": size}

@@ -37,6 +37,7 @@ class Variant(torch.optim.Optimizer):
     def __init__(self, parameters, lr, how):
         super().__init__(parameters, {"lr": lr})
         self.how, self.counter = how, itertools.count(1)
+        self.slow = {each: each.detach().clone() for each in self.param_groups[0]["params"] if how == "slow copy"}
 
     @torch.no_grad()
     def step(self, closure=None):
@@ -46,6 +47,7 @@ class Variant(torch.optim.Optimizer):
             factor = {
                 "global norm": lambda: 1 / sum(each.grad.norm() for each in parameters),
                 "hidden state": lambda: 1 / step,
+                "slow copy": lambda: 1,
                 "closure": lambda: closure(),
                 "raises": lambda: 1 / 0,
                 "noisy": lambda: 1 + torch.rand(parameter.shape),  # noqa: B023

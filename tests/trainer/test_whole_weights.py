@@ -71,9 +71,9 @@ def test_a_callback_logs_its_own_figures_and_reads_the_whole_weights(engine, lor
 
 def test_a_callback_cannot_replace_the_runs_own_figures(data, tmp_path):
     class Overwrites(tinyds.Callback):
-        def on_step(self, event):
+        def on_evaluation(self, event):
             event.log({"train/loss": 0})
 
     with pytest.raises(tinyds.UserError, match="cannot log under 'train/loss'"):
         tinyds.train(settings(data, tmp_path), callbacks=[Overwrites()])
-    assert curve(tmp_path)[0] > 1
+    assert min(curve(tmp_path)) > 1

@@ -21,6 +21,7 @@ from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError, did_you_mean
 from tinyds.core.files import bundled
 from tinyds.core.formatting import shown
+from tinyds.core.user_code import names_code
 from tinyds.storage.urls import StorageUrl, location_of, storage_url
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -49,6 +50,10 @@ _NOT_OF_THE_SHAPE = (
     *("model.module", "model.blocks_module", "model.head_module", "model.init_method", "model.trust_remote_code"),
     "model.freeze",
 )
+_OF_AN_OPTIMIZER = [
+    f"training.{name}"
+    for name in ("optim_args", "weight_decay", "embedding_", "matrix_lr_multiplier", "lr_multipliers", "adam_", "muon_")
+]
 # Where a run publishes is its own affair: a branch would replace its parent's model.
 _NOT_INHERITED = ("training.push_to_hub", "training.hub_model_id", "training.hub_private_repo")
 
@@ -315,7 +320,27 @@ def _displaced_by(layer: Layer, sources: dict[str, Layer]) -> set[str]:
     if has_a_presets_class and (described_by or "model.model_type" in given):
         of_the_class = (key for key in sources if key.startswith(("model.", "training.lr_multipliers")))
         displaced.update(key for key in of_the_class if not sources[key].stated)
-    return displaced & sources.keys()
+    return (displaced | _recorded_for_another(layer, sources)) & sources.keys()
+
+
+def _recorded_for_another(layer: Layer, sources: dict[str, Layer]) -> set[str]:
+    """The keys of a run's record that go with a loss, an optimizer or a kind of tuning that `layer` replaces."""
+    recorded = {key: source.values[key] for key, source in sources.items() if source.is_record}
+    after = recorded | layer.values
+    prefixes: list[str] = []
+    if _kind_of(recorded.get("loss.type")) != _kind_of(after.get("loss.type")):
+        prefixes += ["loss."]
+    optimizers = recorded.get("training.optim"), after.get("training.optim")
+    if any(map(names_code, optimizers)) and len(set(map(_kind_of, optimizers))) > 1:
+        prefixes += _OF_AN_OPTIMIZER
+    if bool(recorded.get("lora.rank")) != bool(after.get("lora.rank")):
+        prefixes += ["lora.", _LEARNING_RATE]
+    return {key for key in recorded if key.startswith(tuple(prefixes))}
+
+
+def _kind_of(setting: Any) -> str:
+    """A loss's or an optimizer's name, wherever its file is."""
+    return str(setting).rpartition(":")[2]
 
 
 def _apply_where_unstated(layer: Layer, sources: dict[str, Layer]) -> None:

@@ -130,6 +130,7 @@ class Engine(ABC):
         """Take one optimizer step, or skip it if its gradient is not finite."""
         # Seeding each step afresh leaves no generator state for a checkpoint to carry.
         seed_generators(self.world.device, keyed_number(self.rules.settings.seed, "dropout", step, self.world.rank))
+        self._runner.language_model.step = step
         reading = self._step(
             self.counted(batch), learning_rate, self.loss_scale.value if self.loss_scale else 1.0, readout
         )

@@ -92,7 +92,9 @@ class ReplicatedEngine(_NativeEngine):
     """Whole fp32 weights on every rank, under autocast: one plain process, or DDP."""
 
     def __init__(self, model: LanguageModel, rules: StepRules, world: World, ddp: bool) -> None:
-        runner = Runner(model, DTYPES[rules.settings.precision], exchanges_gradients=ddp)
+        runner = Runner(
+            model, DTYPES[rules.settings.precision], exchanges_gradients=ddp, has_own_loss=rules.loss.is_own
+        )
         dtypes = dict.fromkeys(_kept_in_16_bits(model, rules), DTYPES[rules.settings.precision])
         storage = {
             each: torch.empty(each.shape, dtype=dtypes.get(each), device=world.device) for each in runner.parameters()

@@ -28,11 +28,13 @@ class Runner(nn.Module):
         weights_dtype: torch.dtype = torch.float32,
         exchanges_gradients: bool = False,
         gathers_by_module: bool = False,
+        has_own_loss: bool = False,
     ) -> None:
-        """The last three describe the engine.
+        """The arguments after the model describe the engine.
 
         `weights_dtype` is that of the weights that it gives the model. If it `exchanges_gradients`, it waits for every
         parameter's. If it `gathers_by_module`, a parameter is whole only while its module runs, as under ZeRO-3.
+        DDP says if the run `has_own_loss`, which may leave even a stock model's parameter without a gradient.
         """
         super().__init__()
         self.model = model.adapter.module
@@ -46,7 +48,7 @@ class Runner(nn.Module):
         for adapter in [] if self._has_fp32_weights else own_code:
             _cast_inputs_of_layers(adapter.module, weights_dtype)
 
-        may_skip_gradients = exchanges_gradients and not model.adapter.is_stock
+        may_skip_gradients = exchanges_gradients and (has_own_loss or not model.adapter.is_stock)
         self._anchors_outside_blocks = may_skip_gradients and not gathers_by_module
         if may_skip_gradients:
             wrap_blocks_in_training(model.adapter, self._anchoring)

@@ -50,12 +50,22 @@ class Loss:
     function: Callable[..., LossResult]
     own_count: Callable[[Batch], Any] | None = None  # of whatever the loss is a mean over, if that is not tokens
     has_teacher: bool = False  # whether the function takes one, which it calls as it does the model
+    term_names: frozenset[str] | None = None  # for a user's loss: the names of the terms that it gave at start-up
+
+    @property
+    def is_own(self) -> bool:
+        return self.term_names is not None
 
     def total(self, model: LanguageModel, whole: MicroBatch) -> Tensor:
         """The sum of the loss over this rank's part of a micro-batch. Its named terms go to the step's metrics."""
         batch = model.own_part(whole)
         with model.collecting_own_terms() as own_terms:
             values, terms = self.values(model, batch)
+        if self.term_names is not None and terms.keys() != self.term_names:
+            raise UserError(
+                f"the loss returned the terms {sorted(terms)}, and at start-up {sorted(self.term_names)}. Return the "
+                "same ones for every batch, since the ranks add them up together."
+            )
         total = values.sum()
         if own_terms:
             terms["model_term"] = torch.stack(own_terms).sum()

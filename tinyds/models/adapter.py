@@ -76,7 +76,7 @@ class ModelAdapter:
             if calling.needs_targets:  # it would go on to take the loss of those logits
                 stack.enter_context(mock.patch.object(self.module, "forward", _ending_early(self.module.forward)))
             inputs = stack.enter_context(self.head_replaced(_end_here if calling.needs_targets else no_logits))
-            result = run_module(self.module, calling._replace(logits_from=None), inputs_BT, positions_BT)
+            result = run_module(self.module, calling, inputs_BT, positions_BT)
         is_padded = inputs_BT.size(1) < calling.shortest
         return inputs[0][:, : inputs_BT.size(1)] if is_padded else inputs[0], result
 

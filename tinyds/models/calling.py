@@ -6,8 +6,9 @@ Shapes: B sequences, T tokens in each, V vocabulary.
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,7 @@ class OwnLoss(NamedTuple):
     has_cross_entropy: bool  # if so, only the rest of it is added to the run's loss
     shifts: bool  # whether it takes the ids as its labels, and moves them along itself, as transformers does
     ignored: int | None  # the target that it does not score, if it has one
+    has_class_weights: bool  # with which its mean depends on how the batch is split
 
 
 class Calling(NamedTuple):
@@ -36,10 +38,11 @@ class Calling(NamedTuple):
     shortest: int = 1  # sequence that it takes
     targets_argument: str | None = None
     needs_targets: bool = False  # in order to give every position's logits
-    logits_from: str | None = None  # the module that makes them, if they are not returned
+    keeps_its_logits: bool = False  # so that they are seen only as it passes them to F.cross_entropy
     own_loss: OwnLoss | None = None
     auxiliary_keys: tuple[str, ...] = AUXILIARY_KEYS
-    unexplained: tuple[str, ...] = ()  # other scalars that have a gradient, and may be losses
+    weights_its_auxiliary_loss: bool = False  # a PreTrainedModel's is otherwise taken to come unweighted
+    unexplained: tuple[str, ...] = ()  # other values that have a gradient, and may be losses
 
 
 class ForwardResult(NamedTuple):
@@ -50,8 +53,12 @@ class ForwardResult(NamedTuple):
 
 class Returned(NamedTuple):
     logits: Tensor | None
-    scalars: dict[str, Tensor]  # by where they are, such as output[1], loss or self.last_loss
+    others: dict[str, Tensor]  # by where they are, such as output[1], loss or self.last_loss
     kind: str  # the name of the output's class
+
+    @property
+    def scalars(self) -> dict[str, Tensor]:
+        return {key: each.reshape(()) if each.ndim else each for key, each in self.others.items() if _is_scalar(each)}
 
 
 def run_module(
@@ -76,13 +83,13 @@ def run_module(
         return _run_with_own_loss(module, calling, calling.own_loss, inputs_BT, positions_BT, targets_BT)
 
     stand_in_BT = inputs_BT.contiguous() if calling.needs_targets else None
-    logits, scalars, kind = call(module, calling, inputs_BT, positions_BT, stand_in_BT)
-    if logits is None:
+    returned = call(module, calling, inputs_BT, positions_BT, stand_in_BT)
+    if returned.logits is None:
         raise UserError(
-            f"{type(module).__name__} returned a {kind} with no logits. Return them alone, first in a tuple, or as "
-            ".logits."
+            f"{type(module).__name__} returned a {returned.kind} with no logits. Return them alone, first in a tuple, "
+            "or as .logits."
         )
-    return ForwardResult(logits, _auxiliary_loss(calling, scalars))
+    return ForwardResult(returned.logits, _auxiliary_loss(calling, returned.scalars))
 
 
 def _run_with_own_loss(
@@ -101,7 +108,8 @@ def _run_with_own_loss(
     labels_BT = torch.cat([inputs_BT[:, :1], targets_BT[:, seen]], dim=1) if own.shifts else targets_BT
     labels_BT = labels_BT.where(labels_BT != IGNORED, own.ignored or 0).contiguous()
 
-    logits_BTV, scalars, _ = call(module, calling, inputs_BT, positions_BT, labels_BT)
+    returned = call(module, calling, inputs_BT, positions_BT, labels_BT)
+    logits_BTV, scalars = returned.logits, returned.scalars
     if logits_BTV is None:  # given targets, it returns only its loss
         logits_BTV = run_module(module, calling, inputs_BT, positions_BT).logits
     term = scalars.get(own.key)
@@ -133,41 +141,51 @@ def call(
         if "labels" in arguments and takes_any and routers_of(module):  # tinyds balances the experts itself
             arguments["output_router_logits"] = False
 
-    made: list[Tensor] = []
-    before = _losses_kept_by(module)
-    with contextlib.ExitStack() as hooks:
-        if calling.logits_from:
-            maker = module.get_submodule(calling.logits_from)
-            hooks.enter_context(maker.register_forward_hook(lambda _module, _inputs, output: made.append(output)))
+    before = losses_kept_by(module)
+    with contextlib.ExitStack() as stack:
+        scored = stack.enter_context(_scored_logits()) if calling.keeps_its_logits else []
         output = module(*positional, **arguments)
-    values = _by_key(output, "")
-    values |= {key: value for key, value in _losses_kept_by(module).items() if value is not before.get(key)}
-    scalars = {key: value.reshape(()) if value.ndim else value for key, value in values.items() if _is_scalar(value)}
-    logits = made[-1] if made else _logits_among(values)
+    values = _tensors_in(output, "")
+    values |= {key: value for key, value in losses_kept_by(module).items() if value is not before.get(key)}
+    logits = scored[0] if scored else _logits_among(values)
+    others = {key: value for key, value in values.items() if value is not logits}
     if logits is not None and labels_BT is not None and logits.shape[:-1] == (inputs_BT.numel(),):
         logits = logits.unflatten(0, inputs_BT.shape)  # which it had flattened for its loss
-    return Returned(logits, scalars, type(output).__name__)
+    return Returned(logits, others, type(output).__name__)
 
 
-def _losses_kept_by(module: nn.Module) -> dict[str, Any]:
-    return {f"self.{name}": value for name, value in vars(module).items() if "loss" in name}
+@contextlib.contextmanager
+def _scored_logits() -> Iterator[list[Tensor]]:
+    """Yield a list that collects the logits of each call of F.cross_entropy, with the ids last."""
+    scored, original = [], F.cross_entropy
+
+    def noting(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        scored.append(input.movedim(1, -1) if input.ndim > 2 else input)
+        return original(input, *args, **kwargs)
+
+    with mock.patch.object(F, "cross_entropy", noting):
+        yield scored
 
 
-def _by_key(output: Any, prefix: str) -> dict[str, Any]:
-    """The values in an output, with those of any dict inside it."""
+def losses_kept_by(module: nn.Module, path: str = "self") -> dict[str, Tensor]:
+    attributes = vars(module).items()
+    return {f"{path}.{name}": value for name, value in attributes if "loss" in name and isinstance(value, Tensor)}
+
+
+def _tensors_in(output: Any, key: str) -> dict[str, Tensor]:
+    """The tensors in an output, at any depth, by where they are."""
+    if isinstance(output, Tensor):
+        return {key or "output": output}
+    fields: Mapping[Any, Any] = {}
     if isinstance(output, Mapping):
-        values = dict(output)
+        fields = output
     elif hasattr(output, "logits") or dataclasses.is_dataclass(output):
-        fields = output._asdict() if isinstance(output, tuple) else getattr(output, "__dict__", {})  # type: ignore[attr-defined]
-        values = fields | {name: getattr(output, name) for name in ("logits", "aux_loss") if hasattr(output, name)}
-    elif isinstance(output, tuple | list):
-        values = {f"output[{index}]": value for index, value in enumerate(output)}
-    else:
-        values = {"output": output}
-    found: dict[str, Any] = {}
-    for key, value in values.items():
-        found |= _by_key(value, f"{prefix}{key}.") if type(value) is dict else {f"{prefix}{key}": value}
-    return found
+        names = [*getattr(output, "_fields", ()), *getattr(output, "__dict__", ()), "logits", "aux_loss"]
+        fields = {name: getattr(output, name, None) for name in names}
+    parts = {f"{key}.{name}" if key else str(name): value for name, value in fields.items()}
+    if isinstance(output, tuple | list) and not fields:
+        parts = {f"{key or 'output'}[{index}]": value for index, value in enumerate(output)}
+    return {inner: tensor for place, value in parts.items() for inner, tensor in _tensors_in(value, place).items()}
 
 
 def _is_scalar(value: Any) -> bool:

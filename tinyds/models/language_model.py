@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from tinyds.core.errors import UserError
 from tinyds.data.loader import IGNORED, MicroBatch
 from tinyds.data.rows import BatchRow
 from tinyds.kernels.attention import Attention
@@ -63,7 +64,12 @@ class Output(ABC):
         outputs = (self, *others)
 
         def on_chunk(*rows: Tensor) -> Tensor:
-            return function(*(output._logits_of(each) for output, each in zip(outputs, rows, strict=True)))
+            values_C = function(*(output._logits_of(each) for output, each in zip(outputs, rows, strict=True)))
+            if not isinstance(values_C, Tensor) or values_C.shape[:1] != rows[0].shape[:1]:
+                raise UserError(
+                    "the function in map_logits must return a value for each token, and not a sum or a mean."
+                )
+            return values_C
 
         tokens = chunk_tokens(self._vocabulary, self.targets_BT.is_cuda)
         chunks = zip(*(output.rows.split(tokens) for output in outputs), strict=True)
@@ -183,6 +189,7 @@ class LanguageModel:
         self.head = traits.head
         self.attention = attention
         self.teacher = teacher
+        self.step = 1  # that is being taken, for a loss that follows a schedule
         self.is_frozen = False
         if teacher:
             teacher.is_frozen = True
@@ -307,7 +314,10 @@ class LanguageModel:
             return
         self.metrics.add_mean("train/balance_loss", tokens * auxiliary_loss.detach().float(), tokens)
         weight = 1.0
-        if isinstance(self.adapter.module, PreTrainedModel):  # whose auxiliary loss comes unweighted
+        if (
+            isinstance(self.adapter.module, PreTrainedModel)
+            and not self.adapter.structure.calling.weights_its_auxiliary_loss
+        ):
             weight = getattr(self.adapter.module.config, "router_aux_loss_coef", 1.0)
         summed = weight * (tokens * self._scored_share) * auxiliary_loss.float()  # as the cross-entropy is
         self.add_gradient_term(summed - summed.detach())

@@ -103,6 +103,9 @@ def choose_layers(model: ModelAdapter, settings: LoraSettings, vocabulary: int) 
                 f"LoRA could not be merged into {path}, as {obstacles[path]}. Leave it out of lora.target_modules."
             )
         chosen.update(named)
+    if not chosen and obstacles:
+        path, obstacle = next(iter(obstacles.items()))
+        raise UserError(f"LoRA could be merged into no layer of the blocks of {model.name}. In {path}, {obstacle}.")
     if not chosen:
         raise UserError(
             f"the blocks of {model.name} have no layer that LoRA can adapt. Name some in lora.target_modules."

@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from tinyds.models.files import check_class, needs_trust, own_class_of
 from tinyds.models.parameters import saved_buffers
 from tinyds.models.skeleton import adapt_stock, skeleton
 from tinyds.models.weights import StoredWeights
-from tinyds.runs.locate import base_of, locate_base
+from tinyds.runs.locate import base_of, earlier_finals, locate_weights, places_of_base
 from tinyds.runs.state import Base
 
 # Masks and tables that older releases of transformers stored, and that a model now computes.
@@ -33,18 +33,31 @@ def open_weights(source: str) -> StoredWeights:
     base = base_of(source)
     if base is None:
         return StoredWeights.in_files(source)
-    return joined(source, trained_weights(source), open_base(base, locate_base(base, source)), base)
+    _, frozen = find_base(base, places_of_base(source), needed_by=source)
+    return joined(source, trained_weights(source), frozen, base)
 
 
-def open_base(base: Base, source: str) -> StoredWeights:
-    """The weights at `source`, if they are those that a run was trained on top of."""
-    stored = converted_weights(source) if base.is_converted else open_weights(source)
-    if stored.sha256(base.names.values()) != base.sha256:
-        raise UserError(
-            f"the weights in {source} are not those that the run began with, and its checkpoints hold only what it has "
-            f"trained on top of those. Put them back as they were in {base.source}."
-        )
-    return stored
+def find_base(base: Base, places: Sequence[str], needed_by: str) -> tuple[str, StoredWeights]:
+    """The first of `places` that has the weights which a run was trained on top of, and those weights."""
+    if not base.names:
+        return base.source, StoredWeights(base.source, {})
+    changed = []
+    for place in dict.fromkeys([*places, *(final for each in places for final in earlier_finals(each))]):
+        try:
+            source = locate_weights(place)
+            stored = converted_weights(source) if base.is_converted else open_weights(source)
+        except UserError:
+            continue
+        if stored.sha256(base.names.values()) == base.sha256:
+            return source, stored
+        changed += [source] if stored.names else []
+    problem = (
+        f"the weights in {changed[0]} are not those that the run began with" if changed else f"{places[0]} is gone"
+    )
+    raise UserError(
+        f"{needed_by} holds only what was trained, and needs its base, but {problem}. Put the base back as it was in "
+        f"{base.source}, or resume the run with its new place in model.pretrained."
+    )
 
 
 def converted_weights(source: str) -> StoredWeights:

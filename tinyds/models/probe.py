@@ -9,14 +9,16 @@ Shapes: B sequences, T tokens in each, V vocabulary, D hidden width or vocabular
 
 import contextlib
 import dataclasses
+import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import PreTrainedModel
 
@@ -62,6 +64,7 @@ class Traits:
     auxiliary_loss_is_per_sequence: bool = True  # if not, it depends on how the batch is split
     idle_parameters: frozenset[str] = frozenset()  # those that get no gradient
     sometimes_skipped: frozenset[str] = frozenset()  # the modules that some forward passes call and others do not
+    calls_follow_the_length: bool = False  # as those of a cell that runs once for each token do
     updated_buffers: tuple[str, ...] = ()  # those that each forward pass changes anew
     multiplied: int | None = None  # weights that each token is multiplied by, where the shapes cannot tell
     behaviour: tuple[float, ...] = ()  # figures that tell the model's function from another
@@ -191,9 +194,9 @@ def _check_loss_is_plain(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Te
 def _check_causal(model: ModelAdapter, tokens_BT: Tensor, vocabulary: int) -> None:
     """Refuse a model whose prediction changes with another sequence in the batch, or with a later token."""
 
-    def outputs_for(ids_BT: Tensor) -> Tensor:
+    def outputs_for(ids_BT: Tensor, row: int = 0) -> Tensor:
         with _fixed_noise(model):
-            return observe(model, ids_BT)
+            return model.run(ids_BT).logits[row] if row else observe(model, ids_BT)
 
     others_BT = (tokens_BT + 1) % vocabulary
     length = tokens_BT.size(1)
@@ -204,6 +207,11 @@ def _check_causal(model: ModelAdapter, tokens_BT: Tensor, vocabulary: int) -> No
         tolerance = _TOLERANCE * original_TD[original_TD.isfinite()].std()
 
         moved = (outputs_for(torch.cat([tokens_BT[:1], others_BT[1:]])) - original_TD).nan_to_num().abs().max()
+        if not model.is_stock:  # a causal mask that lies along the batch lets only the later sequence see the other
+            seconds = [
+                outputs_for(torch.cat([first_BT[:1], tokens_BT[1:]]), row=1) for first_BT in (tokens_BT, others_BT)
+            ]
+            moved = max(moved, (seconds[0] - seconds[1]).nan_to_num().abs().max())
         if moved > tolerance:
             raise UserError(
                 f"{model.name} mixes the sequences of a batch, and so can see future tokens: changing one sequence "
@@ -304,6 +312,7 @@ def _with_traits_of_own_code(
         auxiliary_loss_is_per_sequence=auxiliary_loss is None or _auxiliary_loss_is_per_sequence(model, tokens_BT),
         idle_parameters=_idle_parameters(model, logits_BTV, auxiliary_loss),
         sometimes_skipped=_sometimes_skipped(model, tokens_BT.size(1), vocabulary),
+        calls_follow_the_length=_calls_at(model, tokens_BT) != _calls_at(model, tokens_BT[:, 1:].contiguous()),
         updated_buffers=_updated_buffers(model, tokens_BT, vocabulary),
         multiplied=None if isinstance(model.module, PreTrainedModel) else multiplied,
         behaviour=behaviour,
@@ -323,13 +332,22 @@ def _behaviour(model: ModelAdapter, vocabulary: int, length: int) -> tuple[float
 
 @torch.no_grad()
 def _auxiliary_loss_is_per_sequence(model: ModelAdapter, tokens_BT: Tensor) -> bool:
-    model.module.eval()
-    whole = _beside_the_cross_entropy(model.run(tokens_BT, None, tokens_BT))
-    if whole is None:  # a model may skip it in eval mode
-        return True
-    rounding = 1e-4 if model.structure.calling.own_loss else 1e-8  # its term is a difference of two losses
-    by_row = [float(_beside_the_cross_entropy(model.run(row_BT, None, row_BT)) or 0) for row_BT in tokens_BT.split(1)]
-    return bool(torch.isclose(whole, whole.new_tensor(by_row).mean(), rtol=1e-4, atol=rounding))
+    def loss_of(ids_BT: Tensor, seed: int = 0) -> float:
+        with _fixed_noise(model, seed):
+            return float(_beside_the_cross_entropy(model.run(ids_BT, None, ids_BT)) or 0)
+
+    own_loss = model.structure.calling.own_loss
+    if own_loss and own_loss.has_class_weights:
+        return False
+    # A model may have that loss only in training. It can be tried there unless it has other noise than Dropout layers.
+    for module in model.module.train().modules():
+        if isinstance(module, nn.Dropout):
+            module.eval()
+    if loss_of(tokens_BT) != loss_of(tokens_BT, seed=1):
+        model.module.eval()
+    by_row = statistics.mean(loss_of(row_BT) for row_BT in tokens_BT.split(1))
+    rounding = 1e-4 if own_loss else 1e-8  # its term is a difference of two losses
+    return math.isclose(loss_of(tokens_BT), by_row, rel_tol=1e-4, abs_tol=rounding)
 
 
 def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Tensor | None) -> frozenset[str]:
@@ -347,6 +365,15 @@ def _idle_parameters(model: ModelAdapter, logits_BTV: Tensor, auxiliary_loss: Te
     names = {parameter: name for name, parameter in trained_parameters(model.module).items()}
     kinds_used = {re.sub(r"\d+", "", name) for parameter, name in names.items() if parameter in used}
     return frozenset(name for name in names.values() if re.sub(r"\d+", "", name) not in kinds_used)
+
+
+@torch.no_grad()
+def _calls_at(model: ModelAdapter, tokens_BT: Tensor) -> Counter[str]:
+    """How often each module is called, but for those inside a block."""
+    with modules_called(model.module.eval()) as calls:
+        model.run(tokens_BT)
+    inside = tuple(f"{block}." for block in model.structure.blocks)
+    return Counter(path for path in calls if not path.startswith(inside))
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from tinyds.models.adapter import Model
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding", "t", "transpose", "get"}
 # Autograd's names for the operations that move or cast values, and change none.
 _MOVES = {"Alias", "Clone", "ReshapeAlias", "Slice", "ToCopy", "UnsafeView", "View"}
+_IN_A_PRODUCT = {"Leaf", "T", "Permute", "Transpose", "Mm", "Addmm", "Add"}
 
 
 def random_tokens(vocabulary: int, length: int, rows: int = 2, seed: int = 0) -> Tensor:
@@ -94,6 +95,14 @@ class ParameterUses(TorchFunctionMode):
         return result
 
 
+def is_made_from(result: Tensor, part: Tensor) -> bool:
+    """Whether `result` was computed from `part`, or from a tensor that `part` is only a view or a cast of."""
+    node: Any = part.grad_fn
+    while node is not None and node.name().partition("Backward")[0] in (*_MOVES, "Permute"):
+        node = node.next_functions[0][0]
+    return any(each is node for each in nodes_behind(result.grad_fn))
+
+
 def operations_behind(result: Tensor) -> list[str]:
     """The operations that made a tensor, such as Mm and Tanh, apart from moves and casts. Each source is a Leaf."""
     names = [
@@ -121,4 +130,9 @@ def is_one_product(layer: Any) -> bool:
             return False
         finally:
             layer.train(was_training)
-    return operations_behind(actual) == operations_behind(expected) and torch.equal(actual.float(), expected)
+    is_a_product = _IN_A_PRODUCT.issuperset(operations_behind(actual))
+    return (
+        is_a_product
+        and actual.shape == expected.shape
+        and torch.allclose(actual.float(), expected, rtol=1e-5, atol=1e-5)
+    )

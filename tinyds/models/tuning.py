@@ -11,7 +11,8 @@ from tinyds.models import lora
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.parameters import first_names_of, trained_parameters
 from tinyds.models.pretrained import listed, open_weights, weights_for
-from tinyds.runs.state import LoraRecord
+from tinyds.runs.locate import may_be_pruned
+from tinyds.runs.state import Base, LoraRecord
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class Tuning:
     # The frozen parameters that model.pretrained has, each with its name there. Checkpoints leave them out.
     in_base: Mapping[str, str] = field(default_factory=dict)
     is_converted: bool = False  # whether those are its names only once transformers has loaded it
+
+    @classmethod
+    def as_recorded(cls, base: Base, dropout: float, model: ModelAdapter) -> "Tuning":
+        """Apply a checkpoint's tuning to a model, with the dropout that is asked for now."""
+        record = base.lora.model_copy(update={"dropout": dropout}) if base.lora else None
+        in_base = {name: base.names[name] for name, _ in model.module.named_parameters() if name in base.names}
+        tuning = cls(frozenset(base.frozen), record, in_base, base.is_converted)
+        tuning.apply(model)
+        return tuning
 
     def apply(self, model: ModelAdapter) -> None:
         if self.lora:
@@ -38,9 +48,6 @@ def tune(model: ModelAdapter, settings: ModelSettings, adapters: LoraSettings, v
     if adapters.rank:
         record = lora.choose_layers(model, adapters, vocabulary)
         frozen = set(provided)
-        # Whatever the pretrained model lacks would otherwise stay as it starts, and the new tokens could not be learnt.
-        if lacking := trained_parameters(model.module).keys() - frozen:
-            guard.warn(f"{settings.pretrained} lacks some or all of {listed(lacking)}, so LoRA trains that whole.")
         Tuning(lora=record).apply(model)
 
     matched = _matching(settings.freeze, model, guard)
@@ -52,7 +59,16 @@ def tune(model: ModelAdapter, settings: ModelSettings, adapters: LoraSettings, v
     trained = trained_parameters(model.module)
     if not trained:
         raise UserError(f"model.freeze leaves no parameter of {model.name} to be trained.")
+    # Frozen, whatever the pretrained model lacks would stay as it starts, and new tokens could not be learnt.
+    if record and (lacking := [name for name in trained if not name.endswith((".lora_A", ".lora_B"))]):
+        guard.warn(f"{settings.pretrained} lacks some or all of {listed(lacking)}, so LoRA trains that whole.")
     in_base = {name: stored for name, stored in provided.items() if name not in trained}
+    if in_base and may_be_pruned(str(settings.pretrained)):
+        guard.warn(
+            f"the run of {settings.pretrained} may prune it, so this run's checkpoints hold the frozen weights too. "
+            "For small ones, start from a final model or an export."
+        )
+        in_base = {}
     return Tuning(frozenset(frozen), record, in_base, is_converted)
 
 

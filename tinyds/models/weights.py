@@ -29,7 +29,8 @@ _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 10**9
 # The keys under which training scripts save a state dict, and the arguments of its class, beside other things.
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
-_ARGUMENT_KEYS = ("model_args", "model_config", "config", "args", "hyper_parameters")
+_ARGUMENT_KEYS = ("model_args", "model_config", "config", "args", "params", "hyper_parameters")
+_CONFIG_CLASS = re.compile(r"(Config|Args|Namespace|[Pp]arameters|Params)$")
 
 
 class StoredWeights:
@@ -67,8 +68,13 @@ class StoredWeights:
             yield name, self.tensor(name)
 
     def name_for(self, model: nn.Module, name: str) -> str | None:
-        """The stored name of one of the model's tensors. A base model's lack the prefix, and DDP adds one."""
-        candidates = (name, name.removeprefix(f"{getattr(model, 'base_model_prefix', '')}."), f"module.{name}")
+        """The stored name of one of the model's tensors. A base model's lack the prefix, and a wrapper adds one."""
+        candidates = (
+            name,
+            name.removeprefix(f"{getattr(model, 'base_model_prefix', '')}."),
+            f"module.{name}",
+            f"model.{name}",
+        )
         return next((candidate for candidate in candidates if candidate in self._readers), None)
 
     def covers(self, model: nn.Module) -> bool:
@@ -134,10 +140,17 @@ def _read_safetensor(file: str, name: str) -> Tensor:
         return opened.get_tensor(name)
 
 
+class _SavedConfig:
+    """Takes the place of a pickled config's class, and only holds its fields."""
+
+
 def _unpickled(file: str) -> Any:
-    """What `torch.save` wrote, if that is only tensors and plain data."""
+    """What `torch.save` wrote, if that is only tensors, plain data and configs, whose own classes are never run."""
     try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        is_zip = zipfile.is_zipfile(file)
+        classes = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
+        with torch.serialization.safe_globals([(_SavedConfig, name) for name in classes if _CONFIG_CLASS.search(name)]):
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise UserError(
@@ -163,13 +176,18 @@ def arguments_saved_with(source: str) -> dict[str, Any]:
         return {}
     saved, path = _unpickled(source), Path(source)
     entries = dict(saved) if isinstance(saved, Mapping) else {}
+    entries = {key: vars(each) if isinstance(each, _SavedConfig) else each for key, each in entries.items()}
     meta = path.with_name(f"meta{path.stem.removeprefix('model')}.json")  # nanochat's model_000100.pt has one
     if meta.is_file():
         entries = dict(read_mapping(meta)) | entries
     arguments: Mapping[str, Any] = next(
         (entries[key] for key in _ARGUMENT_KEYS if isinstance(entries.get(key), Mapping)), {}
     )
-    return {name: value for name, value in arguments.items() if not torch.is_tensor(value)}
+    return {
+        name: value
+        for name, value in arguments.items()
+        if isinstance(value, int | float | str | list | tuple | dict | None)
+    }
 
 
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:

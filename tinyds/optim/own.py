@@ -47,6 +47,7 @@ class OneParameter:
         self.parameter = nn.Parameter(weight)
         self._optimizer = optimizer.build([self.parameter], learning_rate, weight_decay)
         self._peak = learning_rate
+        self._has_stepped = False
         self._initial_rates = [group["lr"] for group in self._optimizer.param_groups]
         self._as_built = own_state.fields_of(self._optimizer)
 
@@ -59,6 +60,9 @@ class OneParameter:
         seed_generators(self.parameter.device, seed)
         self._optimizer.step()
         self.parameter.grad = None
+        if not self._has_stepped:  # start-up saw only small tensors, and the first save may be hours away
+            own_state.check_storable(self._optimizer, self.parameter)
+            self._has_stepped = True
 
     def state(self) -> dict[str, Tensor]:
         return own_state.saved(self._optimizer, self.parameter, self._as_built)

@@ -5,7 +5,9 @@ What they have not changed is left out, so that a resume takes it from the setti
 JSON that says where each of the others belongs, and has the numbers.
 """
 
+import inspect
 import json
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +18,7 @@ from tinyds.core.errors import UserError
 
 _LAYOUT = "layout"
 _CONTAINERS = {"list": list, "tuple": tuple}
+_SEQUENCES = (list, tuple, set, deque)
 _SCALARS = (bool, int, float, str, type(None))
 _NOT_STATE = ("params", "lr", "state", "param_groups", "defaults")
 
@@ -45,16 +48,34 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (*_SCALARS, Tensor)) and not isinstance(value, nn.Parameter)
 
 
+def check_storable(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+    """Refuse state that `saved` would lose: anything but plain data in `state`, and tensors anywhere but in that."""
+    lost = [name for name, value in optimizer.state.get(parameter, {}).items() if not _is_plain(value)]
+    stored = {id(each) for each in (optimizer, optimizer.state, parameter, *optimizer.param_groups)}
+    for holder in _holders(optimizer):
+        lost += [name for name, value in holder.items() if not _is_plain(value) and _holds_a_tensor(value, set(stored))]
+    if lost:
+        raise UserError(
+            f"{type(optimizer).__name__} has state that a checkpoint would not hold, in {lost[0]}. Keep all of it in "
+            "self.state[parameter], as tensors and numbers, and lists and dicts of them."
+        )
+
+
+def _holds_a_tensor(value: Any, seen: set[int]) -> bool:
+    if id(value) in seen or inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+        return False
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        return True
+    inner = value.values() if isinstance(value, Mapping) else getattr(value, "__dict__", {}).values()
+    return any(_holds_a_tensor(each, seen) for each in (value if isinstance(value, _SEQUENCES) else inner))
+
+
 def saved(optimizer: torch.optim.Optimizer, parameter: Tensor, as_built: Fields) -> dict[str, Tensor]:
     """Copies on the host, by names that have no dots."""
+    check_storable(optimizer, parameter)
     tensors: dict[str, Tensor] = {}
     state = optimizer.state.get(parameter, {})
-    for name, value in state.items():
-        if not _is_plain(value):
-            raise UserError(
-                f"the optimizer's state has {name}, a {type(value).__name__}, which a checkpoint cannot hold. Keep to "
-                "tensors and numbers, and lists and dicts of them."
-            )
     layout: dict[str, Any] = {"state": _encoded(state, "", tensors), "fields": []}
     for holder, before in zip(_holders(optimizer), as_built, strict=True):
         changed = {}

@@ -61,7 +61,7 @@ def model_changes(saved: TrainerState, model: ModelSpec, start: Start) -> list[s
     identity = model.identity()
     # A user's class may have other tables. If one of them follows the context, its changed shape is refused.
     has_learnt_positions = model.is_stock and list(model.roles.values()).count("embedding") > 1
-    if start.is_new_branch and has_learnt_positions:
+    if start.is_new_branch and has_learnt_positions and not saved.base:  # whose table may be frozen
         name = model.config.attribute_map.get(CONTEXT_FIELDS[0], CONTEXT_FIELDS[0])
         if identity.get(name, 0) > saved.model.get(name, math.inf):
             del identity[name]

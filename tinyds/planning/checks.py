@@ -60,7 +60,7 @@ def check_returned_losses(model: ModelSpec, data: DataPlan, has_own_count: bool,
         )
 
 
-def check_ranks_run_alike(model: ModelSpec, engine: str, ranks: int) -> None:
+def check_ranks_run_alike(model: ModelSpec, data: DataPlan, engine: str, ranks: int) -> None:
     """Refuse a model that would have each rank skip different modules, and so wait for different exchanges."""
     if ranks == 1:
         return
@@ -69,6 +69,12 @@ def check_ranks_run_alike(model: ModelSpec, engine: str, ranks: int) -> None:
         raise UserError(
             f"model.{skipping[0]} has each rank skip different blocks, which they must all run to stay in step. Set "
             "it to 0, or train in one process."
+        )
+    lengths_differ = data.has_chats and not model.traits.separates_documents
+    if engine.startswith("z3") and lengths_differ and model.traits.calls_follow_the_length:
+        raise UserError(
+            f"{model.name} calls its modules more often for a longer conversation, and ZeRO-3 needs all ranks to make "
+            "the same calls. Use ZeRO-2."
         )
     blocks = model.structure.blocks
     for path in sorted(model.traits.sometimes_skipped):

@@ -30,13 +30,17 @@ def base_record(model: ModelSpec, saved: Base | None) -> Base | None:
     if not (source and (tuning.in_base or tuning.lora)):
         return None
     names = {copy: stored for name, stored in tuning.in_base.items() for copy in (name, *model.copies.get(name, ()))}
-    is_as_saved = saved is not None and saved.names == names
+    place = location_of(Path(source).absolute()) if Path(source).exists() else source
+    if saved:
+        return saved.model_copy(update={"source": place if names else saved.source, "lora": tuning.lora})
+    digest = open_planned_base(model).sha256(names.values())
     return Base(
-        source=location_of(Path(source).absolute()) if Path(source).exists() else source,
+        source=place,
         names=names,
         is_converted=tuning.is_converted,
-        sha256=saved.sha256 if saved and is_as_saved else open_planned_base(model).sha256(names.values()),
+        sha256=digest,
         lora=tuning.lora,
+        frozen=tuple(sorted(tuning.frozen)),
     )
 
 

@@ -30,6 +30,7 @@ from tinyds.models.tracing import random_tokens
 from tinyds.planning.plan import DataPlan
 
 _TRIAL_ROWS = 4
+_TERM = "the term "
 
 
 def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss, LossSettings]:
@@ -44,6 +45,10 @@ def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss
         parameters = []
     named, takes_any = by_keyword(parameters if is_class else parameters[2:])
 
+    if is_class:
+        called_with = parameters_of(getattr(function, "forward" if hasattr(function, "forward") else "__call__"))
+        named |= {name: each for name, each in called_with.items() if name == "teacher"}
+
     arguments = _stated_arguments(config, named, takes_any, guard)
     defaults = {name: each.default for name, each in named.items() if name not in arguments}
     for name, default in defaults.items():
@@ -51,9 +56,11 @@ def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss
             raise UserError(f"the loss {settings.type} needs the argument {name}. Add loss.{name}=VALUE.")
     recorded = {name: value for name, value in defaults.items() if type(value) in (bool, int, float, str)}
     resolved = settings.model_copy(update=recorded | arguments)
-    has_teacher = not is_class and arguments.pop("teacher", None) is not None  # which is given as a model
+    has_teacher = arguments.pop("teacher", None) is not None  # which is given as a model
     if settings.type == "distill" and (settings.alpha or 0) > 1:
         raise UserError(f"loss.alpha is the teacher's share of the loss, so it cannot be {settings.alpha:g}.")
+    if is_class and any(each.name == "teacher" for each in parameters):
+        raise UserError(f"the loss {settings.type} must take its teacher in __call__, and not in its constructor.")
     if is_class:
         with users_traceback(f"building the loss {settings.type}"):
             function, arguments = function(**arguments), {}
@@ -98,7 +105,7 @@ def try_own_loss(
     data: DataPlan,
     splits_sequences: bool,
     guard: Guard,
-) -> None:
+) -> Loss:
     """Run a loss on a few tokens, whole and in parts. Refuse it if the parts do not add up to the whole."""
     vocabulary = data.corpus.primary.manifest.vocab_size
     batch = _trial_batch(vocabulary, min(TOKENS, data.seq_len), data)
@@ -112,15 +119,23 @@ def try_own_loss(
 
         model = stand_in_for(spec, stand_in_for(teacher.spec, None) if teacher else None)
         with model.attention.kernels(), users_traceback(f"the loss {name}"):
-            whole = _results(loss, model, batch)
+            whole, numbers = _results(loss, model, batch), _numbers_kept_by(loss)
             rows = [_results(loss, model, _cut(batch, slice(row, row + 1), slice(None))) for row in range(_TRIAL_ROWS)]
             halves = [_results(loss, *each) for each in _halves(model, batch)] if splits_sequences else []
+            again = _results(loss, model, batch)
 
     if not whole["the loss"].requires_grad:
         raise UserError(f"the loss {name} has no gradient. Look for a detach or a no_grad.")
     if not whole["the loss"].isfinite().all():
         raise UserError(f"the loss {name} is not finite on a trial batch of random tokens.")
-    if different := _first_difference(whole, rows, dimension=0):
+    if numbers != _numbers_kept_by(loss) or not torch.equal(whole["the loss"], again["the loss"]):
+        guard.refuse(
+            "rank-dependent",
+            f"the loss {name} changes from call to call, so the run would depend on the micro-batch, the number of "
+            "ranks and any resume",
+            "Keep no count and draw no random numbers. To anneal a weight, read model.step",
+        )
+    elif different := _first_difference(whole, rows, dimension=0):
         guard.refuse(
             "rank-dependent",
             f"in {name}, {different} depends on how the batch is split, so the run would depend on the micro-batch and "
@@ -132,6 +147,14 @@ def try_own_loss(
             f"in {name}, {different} depends on the rest of each sequence, which training.sequence_parallel_size "
             "gives to other ranks. Set that to 1."
         )
+    return dataclasses.replace(
+        loss, term_names=frozenset(key.removeprefix(_TERM) for key in whole if key.startswith(_TERM))
+    )
+
+
+def _numbers_kept_by(loss: Loss) -> dict[str, Any]:
+    attributes = getattr(getattr(loss.function, "func", loss.function), "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, int | float)}
 
 
 def _trial_batch(vocabulary: int, length: int, data: DataPlan) -> MicroBatch:
@@ -176,7 +199,7 @@ def _halves(model: LanguageModel, batch: MicroBatch) -> list[tuple[Any, MicroBat
 
 def _results(loss: Loss, model: LanguageModel, batch: MicroBatch) -> dict[str, Tensor]:
     values, terms = loss.values(model, batch)
-    named = {f"the term {name}": term for name, term in terms.items()}
+    named = {f"{_TERM}{name}": term for name, term in terms.items()}
     return {"the loss": values, "the count": loss.count(batch).float()} | named
 
 

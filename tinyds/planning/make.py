@@ -65,7 +65,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     if teacher:
         checks.check_data(data, teacher.spec)
     if "loss.type" in code:
-        try_own_loss(loss, loss_settings.type, model, teacher, data, training.sequence_parallel_size > 1, guard)
+        loss = try_own_loss(loss, loss_settings.type, model, teacher, data, training.sequence_parallel_size > 1, guard)
     checks.check_returned_losses(model, data, loss.own_count is not None, guard)
     own_optimizer, config = plan_optimizer(config, code.get("training.optim"), model, guard)
     config = with_own_schedule(config, code.get(SCHEDULER), guard)
@@ -83,7 +83,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         compiled = False
     zero, zero_warnings = _zero(config, engine, precision, model)
     for spec in (model, teacher.spec) if teacher else (model,):
-        checks.check_ranks_run_alike(spec, layout_engine(engine, zero), machine.ranks)
+        checks.check_ranks_run_alike(spec, data, layout_engine(engine, zero), machine.ranks)
         checks.check_splitting(training.sequence_parallel_size, machine.ranks, spec, data)
     workload = Workload(
         model,

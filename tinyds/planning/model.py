@@ -4,7 +4,6 @@ A new model's context is the longest sequence that it trains on, since it is of 
 """
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,9 +36,9 @@ from tinyds.models.own.build import OwnBuilder, config_class_of
 from tinyds.models.own.saved import code_of, registered_code
 from tinyds.models.pretrained import (
     about_unused,
+    find_base,
     has_distinct_head,
     listed,
-    open_base,
     open_weights,
     pretrained_weights,
     refuse_unused,
@@ -67,8 +66,8 @@ def plan_model(
     settings, recorded = config.settings.model, None
     if settings.pretrained:
         started_from = saved.settings["model.pretrained"] if saved else None
-        if saved and saved.base:
-            source = _base_to_resume_on(settings.pretrained, saved.base, config)
+        if saved and saved.base and saved.base.names:
+            source = _base_to_resume_on(settings.pretrained, saved.base, config.settings.training.output_dir)
         elif saved and started_from and Path(started_from).is_relative_to(Path(settings.pretrained).expanduser()):
             # The run has its own weights and config by now, so the folder that it started from may be gone.
             source, recorded = started_from, saved.model
@@ -94,27 +93,26 @@ def plan_model(
     return model
 
 
-def _base_to_resume_on(pretrained: str, base: Base, config: Config) -> str:
+def _base_to_resume_on(pretrained: str, base: Base, output_dir: str) -> str:
     """Where the base is now. It may have moved, and a run that it was taken from may have gone on."""
-    place = pretrained
-    if Path(base.source).is_relative_to(Path(pretrained).expanduser().absolute()):
-        place = os.path.relpath(base.source) if not Path(pretrained).expanduser().is_absolute() else base.source
-    try:
-        source = locate_weights(place)
-        open_base(base, source)
-    except UserError as error:
-        raise UserError(
-            f"cannot resume {config.settings.training.output_dir}, which needs its base, model.pretrained: {error}"
-        ) from error
+    stated = pretrained if is_storage_url(pretrained) else Path(pretrained).expanduser().absolute()
+    is_part_of_that = Path(base.source).is_relative_to(stated)
+    source, _ = find_base(base, [pretrained, *([base.source] if is_part_of_that else [])], needed_by=output_dir)
     return source
 
 
-def _tuner(config: Config, settings: ModelSettings, vocabulary: int, guard: Guard) -> Callable[[ModelAdapter], Tuning]:
+def _tuner(
+    config: Config, settings: ModelSettings, vocabulary: int, saved: TrainerState | None, guard: Guard
+) -> Callable[[ModelAdapter], Tuning]:
     lora = config.settings.lora
     if lora.rank and not settings.pretrained:
         raise UserError("LoRA adapts a model that is trained already. Name one with model.pretrained.")
     if not lora.rank and (stated := lora.model_dump(exclude_defaults=True)):
         guard.refuse(_IGNORED, f"lora.{next(iter(stated))} has no effect without lora.rank", "Set that, or remove it")
+    if saved and saved.base:
+        return functools.partial(Tuning.as_recorded, saved.base, lora.dropout)
+    if saved:  # its checkpoints are whole, and stay so
+        settings = settings.model_copy(update={"pretrained": None})
     return functools.partial(tune, settings=settings, adapters=lora, vocabulary=vocabulary, guard=guard)
 
 
@@ -149,7 +147,7 @@ def _stock(
     ):
         built = recorded_config(saved.model)
         guard.warn(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
-    tuner = _tuner(config, settings, built.vocab_size, guard)
+    tuner = _tuner(config, settings, built.vocab_size, saved, guard)
     model = ModelSpec.of(settings, StockBuilder(settings, built), built.vocab_size, data.manifest.block_size, tuner)
     if not saved and (described_by := settings.pretrained or settings.config):
         check_class(described_by, model.class_name, guard)
@@ -203,7 +201,7 @@ def _own(
     builder = OwnBuilder.of(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
     vocabulary = data.manifest.vocab_size
-    model = ModelSpec.of(settings, builder, vocabulary, seq_len, _tuner(config, settings, vocabulary, guard))
+    model = ModelSpec.of(settings, builder, vocabulary, seq_len, _tuner(config, settings, vocabulary, saved, guard))
     if builder.config:
         _refuse_ineffective(config, model, builder.config, data.manifest, None, saved, guard)
     if settings.pretrained and not saved:
@@ -244,7 +242,7 @@ def changed_source_files(model: ModelSpec, saved: TrainerState) -> list[str]:
 def _refuse_dependence_on_ranks(model: ModelSpec, guard: Guard) -> None:
     consequence = "so the run would depend on the micro-batch and the number of ranks"
     if not model.traits.auxiliary_loss_is_per_sequence:
-        problem = f"the auxiliary loss of {model.name} is not a mean over the sequences, {consequence}"
+        problem = f"a loss that {model.name} returns is not a mean over the sequences, {consequence}"
         guard.refuse("rank-dependent", problem, "Compute it for each sequence, and return the mean")
     if model.traits.updated_buffers:
         problem = f"{model.name} updates {listed(model.traits.updated_buffers)} in its forward pass, {consequence}"

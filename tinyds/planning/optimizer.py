@@ -20,17 +20,27 @@ from tinyds.optim.own import OneParameter, OwnOptimizer
 
 _ORIGIN = "your own code"
 _DECAYS = ("weight_decay", "embedding_weight_decay")
+_WITHOUT_A_RECIPE: dict[str, Any] = {
+    "training.weight_decay": 0.0,
+    "training.embedding_weight_decay": None,
+    "training.matrix_lr_multiplier": 1.0,
+    "training.embedding_lr_multiplier": 1.0,
+    "training.lr_multipliers": {},
+}
 _TRIAL_SIZE = 64  # of a tensor, in each dimension
 _TRIAL_RATE = 0.1
 _TRIAL_STEPS = 8
 _MOST_STEPS_TRIED = 10_000
 
 
+def _is_written(config: Config, key: str) -> bool:
+    """Whether the user stated a setting, other than through a run's record, which lists them all."""
+    return config.stated(key) and not config.sources[key].is_record
+
+
 def _is_changed(config: Config, name: str) -> bool:
-    """Whether the user has given a training setting another value than its default. A run's record lists them all."""
-    key = f"training.{name}"
     is_default = getattr(config.settings.training, name) == TrainingSettings.model_fields[name].default
-    return config.stated(key) and not config.sources[key].is_record and not is_default
+    return _is_written(config, f"training.{name}") and not is_default
 
 
 def plan_optimizer(
@@ -53,24 +63,25 @@ def plan_optimizer(
             guard.refuse("ignored-setting", problem, "Give its own arguments in training.optim_args")
     named = _checked_parameters(code, arguments)
 
-    # The default decay is AdamW's. As the L2 penalty of SGD or Adam, it would be far too strong.
-    stated = {each: getattr(training, each) for each in _DECAYS if config.stated(f"training.{each}")}
-    takes_decay = named is None or "weight_decay" in named
-    if any(stated.values()) and ("weight_decay" in arguments or not takes_decay):
-        reason = "training.optim_args has a weight_decay" if takes_decay else f"{name} takes no weight_decay"
-        guard.refuse("ignored-setting", f"training.{next(iter(stated))} has no effect, as {reason}", "Remove it")
-    if not stated and named and takes_decay and type(default := named["weight_decay"].default) in (int, float):
-        arguments.setdefault("weight_decay", default)
-    passes_decay = "weight_decay" not in arguments and (any(stated.values()) if named is None else takes_decay)
-    unstated = {"weight_decay": 0.0, "embedding_weight_decay": None}
-    ruled: dict[str, Any] = {f"training.{each}": value for each, value in unstated.items() if each not in stated}
-    if arguments != training.optim_args:
-        ruled["training.optim_args.weight_decay"] = arguments["weight_decay"]
+    # Defaults and presets are for the built-in ones. As SGD's L2 penalty, their decay would be far too strong.
+    ruled = {key: value for key, value in _WITHOUT_A_RECIPE.items() if not config.stated(key)}
+    config = with_values(config, ruled, _ORIGIN)
+    has_decay = any(getattr(config.settings.training, each) for each in _DECAYS)
+    if has_decay and "weight_decay" in arguments:
+        guard.refuse(
+            "ignored-setting", "training.optim_args has a weight_decay too", "Keep that or training.weight_decay"
+        )
+    elif has_decay and named is not None and "weight_decay" not in named:
+        guard.refuse("ignored-setting", f"{name} takes no weight_decay", "Remove training.weight_decay")
+        has_decay = False
+    elif not has_decay and "weight_decay" in (named or ()) and _is_written(config, "training.weight_decay"):
+        arguments.setdefault("weight_decay", 0)  # a run's record has a 0 even where the optimizer kept its own default
+        config = with_values(config, {"training.optim_args.weight_decay": arguments["weight_decay"]}, _ORIGIN)
 
-    optimizer = OwnOptimizer(code.factory, arguments, passes_decay and takes_decay)
+    optimizer = OwnOptimizer(code.factory, arguments, takes_weight_decay=has_decay and "weight_decay" not in arguments)
     with torch.random.fork_rng(devices=[]), users_traceback(f"the optimizer {name}"):
         state_bytes = _try_on_each_shape(optimizer, name, model)
-    return dataclasses.replace(optimizer, state_bytes=state_bytes), with_values(config, ruled, _ORIGIN)
+    return dataclasses.replace(optimizer, state_bytes=state_bytes), config
 
 
 def _checked_parameters(code: UserCode, arguments: Mapping[str, Any]) -> dict[str, inspect.Parameter] | None:

@@ -4,6 +4,7 @@ Nothing in it is still to be decided. None means only that something is absent, 
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -170,6 +171,13 @@ class Plan:
     def layout(self) -> Layout:
         (layout,) = layouts_of(layout_engine(self.training.engine, self.zero), self.training, self.machine)
         return layout
+
+    @property
+    def uniform_loss(self) -> float:
+        """That of a model that gives every token the same chance. Only the cross-entropy's is known."""
+        is_known = self.loss_settings.type == "cross_entropy" and self.model.structure.calling.own_loss is None
+        ids = self.data.corpus.primary.manifest.vocab_size
+        return math.log(ids) + self.loss_settings.z_loss * math.log(ids) ** 2 if is_known else math.inf
 
     @property
     def runs_row_by_row(self) -> bool:

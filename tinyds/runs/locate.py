@@ -1,6 +1,5 @@
 """Finds the model or the checkpoint that an argument or a setting names."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -66,22 +65,32 @@ def base_of(located: str) -> Base | None:
     return Checkpoint(path).state().base if (path / STATE).is_file() and (path / CHECKSUMS).is_file() else None
 
 
-def locate_base(base: Base, checkpoint: str) -> str:
-    """Find a checkpoint's base: where its run last had it, or else where that checkpoint did."""
+def may_be_pruned(located: str) -> bool:
+    """Whether this is a checkpoint that its run is not bound to keep."""
+    run = run_of(located)
+    if not (run and (Path(located) / STATE).is_file()):
+        return False
+    progress = run.progress()
+    step = Checkpoint(Path(located)).state().progress.step
+    return step not in (run.finished_at(), *progress.finished_steps, *progress.kept_steps)
+
+
+def places_of_base(checkpoint: str) -> list[str]:
+    """Where a checkpoint's base may be: where its run last had it, and where that checkpoint did."""
     run = run_of(checkpoint)
-    newest = run.checkpoints.newest_state() if run else None
-    states = [newest] if newest and newest.base else []
-    states.append(Checkpoint(Path(checkpoint)).state())
-    places = [
-        place for state in states if state.base for place in (state.base.source, state.settings["model.pretrained"])
+    states = (run.checkpoints.newest_state() if run else None, Checkpoint(Path(checkpoint)).state())
+    return [
+        place
+        for state in states
+        if state and state.base
+        for place in (state.base.source, state.settings["model.pretrained"])
     ]
-    for place in dict.fromkeys(places):
-        with contextlib.suppress(UserError):
-            return locate_weights(place)
-    raise UserError(
-        f"{checkpoint} holds only what its run has trained, and needs its base, {base.source}, which is gone. Put that "
-        "back, or use the run's final model, which is whole."
-    )
+
+
+def earlier_finals(place: str) -> list[str]:
+    """The models that were at this place, if it is a run's final one, before the run was extended."""
+    path = Path(place).expanduser()
+    return sorted(map(str, path.parent.glob("final-step-*/"))) if path.name == "final" else []
 
 
 def _locate(model: str | Path, best: bool) -> str:

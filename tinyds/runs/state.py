@@ -70,6 +70,7 @@ class Base(BaseModel, frozen=True):
     is_converted: bool  # whether those are its names once transformers has loaded it, and not in its files
     sha256: str  # of those tensors
     lora: LoraRecord | None
+    frozen: tuple[str, ...]  # the parameters that the settings freeze, with any that are saved all the same
 
 
 class TrainerState(BaseModel):

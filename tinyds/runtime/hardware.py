@@ -149,6 +149,12 @@ def restore_malloc() -> None:
     _set_malloc(mmap_threshold=32 << 20, most_mapped_blocks=1 << 16, trim_threshold=64 << 20)
 
 
+def release_freed_memory() -> None:
+    """Give back to the system what `keep_freed_memory` has kept so far."""
+    with contextlib.suppress(AttributeError, OSError):  # only glibc has this
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _set_malloc(mmap_threshold: int, most_mapped_blocks: int, trim_threshold: int) -> None:
     with contextlib.suppress(AttributeError, OSError):  # only glibc has these
         glibc = ctypes.CDLL(None)

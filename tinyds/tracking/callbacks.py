@@ -1,6 +1,7 @@
 """A program's own hooks into a run."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -10,6 +11,12 @@ from tinyds.core.heartbeat import heartbeat
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+_RUNS_OWN = re.compile(
+    r"|step|train/(loss|learning_rate|grad_norm|skipped_steps|loss_scale|tokens_seen|zero_grad_fraction)"
+    r"|eval/((full_|capped_)?loss|perplexity|bits_per_byte|tokens)(/.*)?|(perf|tasks|experts|grad_norm|weight_norm)/.*"
+)
 
 
 @dataclass
@@ -25,7 +32,7 @@ class Event:
     def log(self, metrics: Mapping[str, float]) -> None:
         """Log figures of your own at this step, by their tags, wherever the run's go."""
         for tag, value in metrics.items():
-            if not isinstance(tag, str) or tag in ("", "step", *self.metrics):
+            if not isinstance(tag, str) or tag in self.metrics or _RUNS_OWN.fullmatch(tag):
                 raise UserError(f"a callback cannot log under {tag!r}. Give a tag of your own, such as mine/accuracy.")
             self.logged[tag] = float(value)
 

@@ -124,8 +124,8 @@ class LeaderReport(Report):
             console.say("\n\n".join(quoted), style="dim")
 
     def add(self, scalars: Mapping[str, float]) -> None:
-        """Log a callback's own figures with this step's."""
-        self._scalars |= scalars
+        """Log a callback's own figures with this step's, which they never replace."""
+        self._scalars |= {tag: value for tag, value in scalars.items() if tag not in self._scalars}
 
     def step_done(self, step: int) -> None:
         if self._scalars:

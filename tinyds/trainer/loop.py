@@ -80,7 +80,7 @@ class Loop:
         watch, reading = self.meter.progress.loss_watch, result.reading
         had_diverged = watch.has_diverged
         if reading.grad_norm is not None:
-            watch.observe(step, reading.loss, uniform_loss=math.log(self.plan.data.corpus.primary.manifest.vocab_size))
+            watch.observe(step, reading.loss, self.plan.uniform_loss)
         elif not result.loss_scale_can_fall:
             watch.observe(step, math.nan)
         if watch.divergence and watch.has_diverged and not had_diverged:

@@ -87,6 +87,8 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
     differences += [f"model.{change}" for change in branch.model_changes(state, plan.model, plan.start)]
     differences += _parameter_changes(state.shapes, _own_shapes(plan))
     fixed = _FIXED if is_new_branch else (*_FIXED_BUT_FOR_A_BRANCH, *_FIXED)
+    if _name_of(state.settings["training.optim"]) == _name_of(plan.training.optim):
+        now["training.optim"] = state.settings["training.optim"]  # its file may have moved
     differences += changes({key: state.settings[key] for key in fixed}, now)
     if not differences:
         return None
@@ -99,6 +101,11 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
         "training.output_dir. There, training.resume_from_checkpoint=CHECKPOINT goes on with other data, another "
         "length or another batch, and model.pretrained=CHECKPOINT starts a new run from these weights."
     )
+
+
+def _name_of(optimizer: str) -> str:
+    """The last part of FILE.py:NAME, with its colon, which tells it from a built-in one."""
+    return "".join(optimizer.rpartition(":")[1:])
 
 
 def _own_shapes(plan: Plan) -> dict[str, list[int]]:
@@ -238,9 +245,12 @@ def restore(plan: Plan, engine: Engine, checkpoint: Checkpoint | None) -> Progre
 
 def _with_rows_for_new_positions(tensors: Tensors, plan: Plan) -> Iterator[tuple[str, str | None, torch.Tensor]]:
     """Lengthen a table of learnt positions to a branch's context. New rows repeat the old, and have no moments yet."""
+    shorter: dict[str, torch.Size] = {}  # the tables that grow, with their saved shapes. Weights come before moments
     for name, moment, tensor in tensors:
         rows = plan.model.shapes[name][0] if plan.model.roles.get(name) == "embedding" else 0
-        if plan.start.is_new_branch and rows and len(tensor) < rows:
+        if plan.start.is_new_branch and not moment and rows and len(tensor) < rows:
+            shorter[name] = tensor.shape
+        if name in shorter and tensor.is_floating_point() and tensor.shape[:1] == shorter[name][:1]:
             new_rows = tensor[torch.arange(len(tensor), rows) % len(tensor)]
             tensor = torch.cat([tensor, torch.zeros_like(new_rows) if moment else new_rows])
         yield name, moment, tensor

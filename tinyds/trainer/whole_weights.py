@@ -10,11 +10,12 @@ from torch import Tensor
 from tinyds.core.files import sha256_of
 from tinyds.engines.base import Engine
 from tinyds.models.base import joined, trained_weights
-from tinyds.models.pretrained import open_base
+from tinyds.models.pretrained import find_base
 from tinyds.models.weights import StoredWeights, write_weights
 from tinyds.planning.plan import Plan
 from tinyds.runs.checkpoint import Checkpoint, WeightsWriter
 from tinyds.runs.state import Base
+from tinyds.runtime.hardware import release_freed_memory
 
 
 @contextlib.contextmanager
@@ -43,6 +44,7 @@ def final_weights(plan: Plan, checkpoint: Checkpoint, base: Base | None) -> Weig
 
 
 def _write_joined(plan: Plan, checkpoint: Checkpoint, base: Base, folder: Path) -> dict[str, str]:
+    release_freed_memory()  # or these weights would come on top of the steps' peak
     whole = _joined(plan, trained_weights(str(checkpoint.path)), base)
     return {name: sha256_of(folder / name) for name in write_weights(whole.items(), folder)}
 
@@ -50,4 +52,5 @@ def _write_joined(plan: Plan, checkpoint: Checkpoint, base: Base, folder: Path) 
 def _joined(plan: Plan, trained: StoredWeights, base: Base) -> StoredWeights:
     """The base is read and verified again, since the engine may hold it in 16 bits."""
     assert plan.model.settings.pretrained
-    return joined(trained.source, trained, open_base(base, plan.model.settings.pretrained), base)
+    _, frozen = find_base(base, [plan.model.settings.pretrained], needed_by=plan.training.output_dir)
+    return joined(trained.source, trained, frozen, base)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel
@@ -44,7 +44,8 @@ class Constructor:
         return {
             name: kind
             for name, kind in self._configs.items()
-            if name == first or _is_required(self._parameters[name]) or others & _fields_of(kind)[0].keys()
+            if name not in stated
+            and (name == first or _is_required(self._parameters[name]) or others & _fields_of(kind)[0].keys())
         }
 
     def _settable(self, configs: Mapping[str, Any]) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -67,7 +68,8 @@ class Constructor:
         """
         stated = dict(stated)
         for name in [name for name in self._configs if isinstance(stated.get(name), Mapping)]:
-            stated |= stated.pop(name)
+            if not isinstance(self._configs[name], _DictOf):  # which is taken as it is
+                stated |= stated.pop(name)
         reference = self._code.reference
         named, takes_any = self._settable(self._configs_for(stated))
         arguments: dict[str, Any] = {}
@@ -107,6 +109,17 @@ class Constructor:
         return self._code.factory(**keywords, **{name: arguments[name] for name in sorted(unplaced)})
 
 
+class _DictOf:
+    """Stands for the class of a config that is a plain dict, with the keys that the code reads."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        fields = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None) for key in sorted(set(keys))]
+        self.__signature__ = inspect.Signature(fields)
+
+    def __call__(self, **fields: Any) -> dict[str, Any]:
+        return fields
+
+
 def _is_required(parameter: inspect.Parameter) -> bool:
     return parameter.default is parameter.empty
 
@@ -130,6 +143,9 @@ def _is_a_config_class(kind: Any) -> bool:
 
 def _config_class(factory: Factory, parameter: inspect.Parameter) -> Any:
     """The class of an argument that is a config: as annotated, or else the one in its file whose fields it reads."""
+    subscript = rf"""\b{parameter.name}(?:\[|\.get\()["']([A-Za-z_]\w*)["']"""
+    if _is_required(parameter) and re.search(subscript, _source_of(factory)):
+        return _DictOf(re.findall(subscript, _source_of(inspect.getmodule(factory))))
     if parameter.annotation is not parameter.empty:
         return next(filter(_is_a_config_class, (parameter.annotation, *get_args(parameter.annotation))), None)
     module = sys.modules.get(factory.__module__)

@@ -82,7 +82,12 @@ class OwnBuilder(Builder):
         return builder._with_uncalled_initializer()
 
     def _with_uncalled_initializer(self) -> "OwnBuilder":
-        """Some classes leave their weights to a method, which their own training script calls."""
+        """Some classes leave their weights to a method, which their own training script calls.
+
+        A function takes that script's place, and so does a constructor that loads its weights.
+        """
+        if not inspect.isclass(self.code.factory):
+            return self
         with imports_being_run(), _functions_being_run() as run:
             model = self.build()
         return dataclasses.replace(self, init_method=_uncalled_initializer(model, run))
@@ -195,6 +200,8 @@ def _functions_being_run() -> Iterator[set[CodeType]]:
 
 def _uncalled_initializer(model: nn.Module, run: set[CodeType]) -> str | None:
     """A method that sets the model's first weights, if it has one that building it has not called."""
+    if nn.Module.load_state_dict.__code__ in run:
+        return None
     for name in filter(_INITIALIZER.fullmatch, dir(type(model))):
         method = getattr(model, name)
         if not inspect.ismethod(method) or method.__module__.startswith(("torch.", "transformers.")):

@@ -1,8 +1,8 @@
-# Written by tinyds. Checksums: 1b1b07b334f8 e3b0c44298fc
+# Written by tinyds. Checksums: 4a1a2cb109bc e3b0c44298fc
 model:
   model_type: null
   config: null
-  pretrained: ds-optimizer/checkpoints/step-00000003
+  pretrained: sweep/learning_rate=0.01/final
   freeze: []
   module: null
   blocks_module: null
@@ -44,8 +44,7 @@ training:
   gradient_accumulation_steps: 1
   sequence_parallel_size: 1
   optim: torch.optim:Adafactor
-  optim_args:
-    weight_decay: 0.0
+  optim_args: {}
   learning_rate: 0.5
   weight_decay: 0.0
   embedding_weight_decay: null
