@@ -118,7 +118,7 @@ def test_a_class_follows_its_own_loop_and_its_export_loads_back(name, relay, dat
     for tag in ("train/loss", "train/grad_norm"):
         assert curve(tmp_path / "run", tag) == approx(figures[tag], abs=2e-5)
 
-    out = tinyds.export(tmp_path / "run", tmp_path / "out", pth=True)
+    out = tinyds.export(tmp_path / "run", tmp_path / "out", pth=True, allow="stock-class")
     loaded = seeded(build)
     loaded.load_state_dict(torch.load(out / "model.pth"), strict=True)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=2e-3, rtol=0)

@@ -43,8 +43,8 @@ def check_returned_losses(model: ModelSpec, data: DataPlan, has_own_count: bool,
     if calling.unexplained:
         guard.refuse(
             "unused-loss",
-            f"{model.name} returns {listed(calling.unexplained)} with a gradient, and tinyds would not train on that",
-            "Add it to the loss that the model returns, return it as aux_loss, or detach it",
+            f"{model.name} returns {listed(calling.unexplained)} with a gradient, which tinyds would not train on",
+            "Return one scalar loss that has all that is to be trained on, and detach whatever is only for a log",
         )
     if calling.own_loss is None:
         return

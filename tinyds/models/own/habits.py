@@ -139,7 +139,7 @@ def _with_losses(trial: _Trial, calling: Calling, labels_BT: Tensor) -> Calling:
     explained |= _parts_of([scalars[key] for key in auxiliary if key in scalars][:1], may_be_losses)
     unexplained = [key for key in may_be_losses if key not in explained]
     if not _flagged_loss_is_plain(trial, logits):
-        unexplained.append("a loss, if it is given return_loss=True,")
+        unexplained.append("a loss under return_loss=True")
     if own_loss is None and calling.targets_argument and not calling.needs_targets:
         auxiliary = AUXILIARY_KEYS  # it is run without targets, when the place of its plain loss may hold another
     return calling._replace(own_loss=own_loss, auxiliary_keys=auxiliary, unexplained=tuple(unexplained))
