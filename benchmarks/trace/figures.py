@@ -29,7 +29,7 @@ def figures_of(trace: Trace, card: Card) -> dict[str, Any]:
     collectives = _collective_totals(trace)
     seconds = sum(row["modelled_ms"] for row in parts) / 1000
     tokens_per_second = plan.tokens_per_step / plan.batch.ranks / seconds
-    flops_per_second = plan.model.size.flops_per_token(plan.data.seq_len) * tokens_per_second
+    flops_per_second = plan.workload.flops_per_token * tokens_per_second
     peak = peak_flops(card.name, plan.training.precision)
     return {
         "device": card.name,

@@ -61,11 +61,14 @@ def plan_for(config: Config, card: Card, ranks: int) -> Plan:
 def trace(plan: Plan) -> Trace:
     """Count a step. All its micro-batches after the first are alike, so it is enough to run two."""
     recorder = Recorder()
-    model = plan.model.build()
-    _replace_what_needs_values(recorder, model)
+    models = {id(plan.model): plan.model.build()}
+    if plan.teacher:
+        models[id(plan.teacher.spec)] = plan.teacher.build()
+    _replace_what_needs_values(recorder, models)
     world = _join_absent_ranks(plan)
     with recorder:
-        _move_to_the_card(model.module)
+        for model in models.values():
+            _move_to_the_card(model.module)
         engine = setup.build_engine(plan, world)
         micro_batch = _first_micro_batch(plan)
 
@@ -94,7 +97,8 @@ class _DryReadout(Readout):
         return Reading(loss=1.0, grad_norm=1e6, metrics={}, stop_flag=0)
 
 
-def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
+def _replace_what_needs_values(recorder: Recorder, models: Mapping[int, ModelAdapter]) -> None:
+    """`models` are by the id of their spec."""
     stock_block_mask_of = attention_cuda.block_mask_of
 
     def block_mask_of(visibility: Visibility) -> Any:
@@ -109,7 +113,7 @@ def _replace_what_needs_values(recorder: Recorder, model: ModelAdapter) -> None:
         (attention_cuda, "flex_failure", lambda *_: None),
         (Engine, "_check_pieces_are_live", lambda _: None),  # which compares addresses
         # A real tensor cannot become a fake one in place, so the engine is given a model that is on the card already.
-        (ModelSpec, "build", lambda _: model),
+        (ModelSpec, "build", lambda spec: models[id(spec)]),
         (native, "replace_storage", lambda *_: None),
         (Runner, "to", lambda module, *_: module),
         (transforms, "_rotation_by_flipping", _with_real_tensors(transforms._rotation_by_flipping)),
