@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from support import faults
+from support.runs import settings, start
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import tinyds
 from tinyds.models import transforms
 from tinyds.models.skeleton import adapt_stock
 from tinyds.presets import modeling_speedrun
@@ -38,3 +41,11 @@ def test_a_users_own_rotate_half_is_not_called_to_see_what_it_does(monkeypatch):
     monkeypatch.setattr(modeling_speedrun, "rotate_half", lambda heads: 1 / 0, raising=False)
     block = modeling_speedrun.Block(modeling_speedrun.SpeedrunConfig())
     assert transforms._compiled(block, block.forward) == block.forward
+
+
+def test_gpt2s_blocks_share_a_graph_but_for_the_first_under_lora(data, tmp_path):
+    sizes = {"model.model_type": "gpt2", "model.n_embd": 8, "model.n_layer": 4, "model.n_head": 2}
+    base = tinyds.train(settings(data, tmp_path / "base", model=sizes, max_steps=1)).model
+    tuning = {"model.pretrained": base, "lora.rank": 2}
+    job = start(data, tmp_path / "run", model=tuning, max_steps=1, torch_compile=True, faults=[faults.CountsGraphs()])
+    assert job.succeed().output.count("graph of forward") == 2  # the first block's input has no gradient

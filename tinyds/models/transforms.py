@@ -20,12 +20,14 @@ from tinyds.models.adapter import ModelAdapter
 
 Forward = Callable[..., Any]
 
+_TANH_GELU = functools.partial(F.gelu, approximate="tanh")  # one for all the blocks, so that they share a graph
+
 
 def fuse_gelu(model: ModelAdapter) -> None:
     """Compute GPT-2's activation in one kernel, where transformers makes eight passes over memory."""
     for module in model.module.modules():
         if type(module) is NewGELUActivation:
-            module.forward = functools.partial(F.gelu, approximate="tanh")
+            module.forward = _TANH_GELU
 
 
 def compile_blocks(model: ModelAdapter) -> None:
