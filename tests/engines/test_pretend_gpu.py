@@ -156,7 +156,7 @@ def test_weights_are_cast_and_the_head_is_padded_once_a_step(second_step):
     counting = [probes.WeightCasts()]
     assert second_step("single", 4, counting)["operations"]["constant_pad_nd"] == 1
     casts = [second_step("single", count, counting)["operations"]["cast of a matrix"] for count in (1, 4)]
-    assert casts == [2 * 7 + 1] * 2  # two blocks, and the head
+    assert casts == [2 * 7 + 2] * 2  # two blocks, the embedding and the head
 
 
 @pytest.mark.slow
