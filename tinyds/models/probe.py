@@ -156,8 +156,9 @@ def _head_around(model: ModelAdapter, tokens_BT: Tensor, planted_BTV: Tensor) ->
     planted_BTV, cap = planted_BTV[..., :ids], logits_BTV[0, 0, 0].item()
     spare = {} if ids == answer_BTV.size(2) else {"ids": ids}
     # Equal values could be a clamp that they have not yet reached, so in the user's code the operations count too.
-    operations = [] if model.is_stock else [name for name in operations_behind(logits_BTV) if name != "Leaf"]
-    is_from_the_head_alone = model.is_stock or operations_behind(logits_BTV).count("Leaf") == 1
+    graph = [] if model.is_stock else operations_behind(logits_BTV)
+    operations = [name for name in graph if name != "Leaf"]
+    is_from_the_head_alone = model.is_stock or graph.count("Leaf") == 1
     if torch.equal(logits_BTV, planted_BTV) and not operations:
         return Head(None, **spare)
     is_a_cap = is_from_the_head_alone and set(operations) <= {"Div", "Mul", "Tanh"} and 0 < cap < 1e4
