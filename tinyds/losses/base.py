@@ -70,8 +70,10 @@ class Loss:
         if own_terms:
             terms["model_term"] = torch.stack(own_terms).sum()
             total = total + terms["model_term"]
-        for name, term in terms.items():
-            model.metrics.add_mean(f"train/{name}", term.sum(), self.count(batch))
+        if terms:
+            count = self.count(batch)
+            for name, term in terms.items():
+                model.metrics.add_mean(f"train/{name}", term.sum(), count)
         return total
 
     def count(self, batch: Batch) -> Tensor:
