@@ -183,7 +183,7 @@ class DataSettings(_Section):
 
 
 class LossSettings(_Section):
-    model_config = ConfigDict(extra="allow")  # the rest are arguments of the user's own loss; losses/ checks them
+    model_config = ConfigDict(extra="allow")  # the rest are the loss's own arguments; planning/loss.py checks them
 
     type: Annotated[Literal["cross_entropy", "distill"], *_OrOwnCode] = "cross_entropy"
     """What training minimizes, or your own as FILE.py:NAME. Other loss keys are its arguments."""
