@@ -8,7 +8,7 @@ import pytest
 import torch
 from pytest import approx
 from support.runs import TINY_MODEL, settings, words
-from support.tasks import figures, write_rows, write_tasks
+from support.tasks import answer_score, figures, write_rows, write_tasks
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tinyds
@@ -262,7 +262,7 @@ def test_a_hub_tasks_rows_become_items(name, repository, config, split, row, exp
     card = {"configs": [{"config_name": config, "data_files": [{"split": split, "path": "rows.jsonl"}]}]}
     (tmp_path / repository / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
     [task] = read_tasks([name])
-    assert task.name == name and [(item.context, item.answers, item.gold) for item in task.items] == [expected]
+    assert task.name == name and [(item.contexts[0], item.answers, item.gold) for item in task.items] == [expected]
 
 
 @pytest.mark.slow
@@ -275,3 +275,21 @@ def test_gpt2_gives_lm_evals_figures(tmp_path):
     ]
     results = tinyds.evaluate(name, tasks=write_rows(tmp_path / "t.jsonl", rows))["tasks"]["t"]
     assert (results["accuracy"], results["perplexity"]) == approx((2 / 3, 121.4679), rel=1e-3)  # from lm-eval 0.4.13
+
+
+def test_outer_spaces_and_a_gold_that_is_spelt_otherwise_change_nothing(stock_model, tmp_path):
+    clean = CHOICE | {"gold": 1}
+    changes = [{"query": " the cat  "}, {"choices": [" hid", " lost "]}, {"gold": "1"}, {"gold": 1.0}]
+    files = [write_rows(tmp_path / f"{n}.jsonl", [clean | change] * 2) for n, change in enumerate([{}, *changes])]
+    first, *others = tinyds.evaluate(stock_model, tasks=files)["tasks"].values()
+    assert others == [first] * len(changes)
+
+
+def test_a_schema_scores_its_continuation_after_each_option(tokenizer, tmp_path):
+    model, options = random_model("llama"), ["the cat hid", "my aunt", "the old fox found"]
+    rows = [{"context_options": options, "continuation": "two boats.", "gold": gold} for gold in (0, 1, 1, 2, 2, 2)]
+    path = write_rows(tmp_path / "schema.jsonl", rows)
+    results = tinyds.evaluate(saved(model, tokenizer, tmp_path / "model"), tasks=path)["tasks"]["schema"]
+    losses, lengths, _ = zip(*(answer_score(model, tokenizer, each, "two boats.") for each in options), strict=True)
+    assert results["accuracy"] == approx((losses.index(min(losses)) + 1) / 6)
+    assert results["loss"] == approx((losses[0] + 2 * losses[1] + 3 * losses[2]) / (6 * lengths[0]), rel=1e-4)

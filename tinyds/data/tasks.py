@@ -1,6 +1,7 @@
-"""Evaluation tasks (multiple choice, last-word prediction and minimal pairs), from files or the Hub to tokens.
+"""Evaluation tasks (multiple choice, schemas, last words and minimal pairs), from files or the Hub to tokens.
 
-The prompts of the tasks that have a name are lm-eval's, and passages are split into tokens as it splits them.
+Task files are in llm-foundry's format, and as there, one space stands between a context and its answer. The prompts
+of the tasks that have a name are lm-eval's, and passages are split into tokens as it splits them.
 """
 
 import enum
@@ -53,7 +54,7 @@ def _question(text: str) -> str:
 
 def _lambada(row: Row) -> Row:
     context, _, word = row["text"].rpartition(" ")
-    return {"context": context, "continuation": f" {word}"}
+    return {"context": context, "continuation": word}
 
 
 _LAMBADA = HubTask("EleutherAI/lambada_openai", "default", "test", _lambada)
@@ -91,15 +92,20 @@ class TaskForm(enum.Enum):
 
     CHOICES = ("query", "choices", "gold")
     LAST_WORD = ("context", "continuation")
+    SCHEMA = ("context_options", "continuation", "gold")
     PAIRS = ("sentence_good", "sentence_bad")
 
 
 @dataclass(frozen=True)
 class TaskItem:
-    context: str
-    answers: tuple[str, ...]  # each follows the context after a space
+    contexts: tuple[str, ...]  # one for each answer. Only a schema's differ
+    answers: tuple[str, ...]  # each follows its context after a space
     gold: int  # which of them is right
     place: str  # its file and line, for messages
+
+    def stripped(self) -> "TaskItem":
+        contexts, answers = (tuple(text.strip(" \t") for text in texts) for texts in (self.contexts, self.answers))
+        return TaskItem(contexts, answers, self.gold, self.place)
 
 
 @dataclass(frozen=True)
@@ -137,11 +143,14 @@ def _read_task(source: str) -> Task:
     form = _form_of(*rows[0])
     items = []
     for place, row in rows:
-        items.append(_item(form, place, row))
-        if sum(len(items[-1].context) + len(answer) for answer in items[-1].answers) > LARGEST_ITEM:
+        item = _item(form, place, row)
+        if sum(map(len, item.contexts + item.answers)) > LARGEST_ITEM:
             raise _too_large(place)
-        if not is_from_hub and not all(items[-1].answers):  # a published task is scored as it stands
-            raise UserError(f"{place}: an answer is empty. Fill it in, or remove the item.")
+        if not is_from_hub:  # a published task is scored as it stands
+            item = item.stripped()
+            if not all(item.answers):
+                raise UserError(f"{place}: an answer is empty. Fill it in, or remove the item.")
+        items.append(item)
     return Task(path.stem, form, tuple(items))
 
 
@@ -190,26 +199,38 @@ def _item(form: TaskForm, place: str, row: dict[str, Any]) -> TaskItem:
                 f'{place}: no "{field}" field (found: {", ".join(row) or "none"}). Each item of this task needs '
                 f"{', '.join(form.value)}."
             )
-    if form is TaskForm.PAIRS:
-        return TaskItem("", tuple(_text(place, f'"{field}"', row[field]) for field in form.value), 0, place)
-    if form is TaskForm.LAST_WORD:
-        context = _text(place, '"context"', row["context"])
-        word = _text(place, '"continuation"', row["continuation"])
-        # The space between the two may already be written on either side.
-        if word.startswith(" "):
-            return TaskItem(context, (word[1:],), 0, place)
-        return TaskItem(context.removesuffix(" "), (word,), 0, place)
 
-    choices, gold = row["choices"], row["gold"]
-    if not isinstance(choices, list) or len(choices) < 2:
-        raise UserError(f'{place}: "choices" must be a list of two or more strings.')
-    if type(gold) is not int or not 0 <= gold < len(choices):
+    def text(field: str) -> str:
+        return _text(place, f'"{field}"', row[field])
+
+    if form is TaskForm.PAIRS:
+        return TaskItem(("", ""), tuple(map(text, form.value)), 0, place)
+    if form is TaskForm.LAST_WORD:
+        return TaskItem((text("context"),), (text("continuation"),), 0, place)
+    if form is TaskForm.SCHEMA:
+        contexts = _options(place, "context_options", row)
+        answers = (text("continuation"),) * len(contexts)
+    else:
+        answers = _options(place, "choices", row)
+        contexts = (text("query"),) * len(answers)
+    return TaskItem(contexts, answers, _gold(place, row["gold"], len(answers)), place)
+
+
+def _options(place: str, field: str, row: Row) -> tuple[str, ...]:
+    if not isinstance(row[field], list) or len(row[field]) < 2:
+        raise UserError(f'{place}: "{field}" must be a list of two or more strings.')
+    return tuple(_text(place, f"choice {number}", option) for number, option in enumerate(row[field]))
+
+
+def _gold(place: str, gold: Any, options: int) -> int:
+    """A file that has been through a table may have the number as "1" or 1.0."""
+    spelt = str(gold).strip().removesuffix(".0")
+    if spelt not in map(str, range(options)):
         raise UserError(
             f'{place}: "gold" is {json.dumps(gold)}, but must be the number of the right choice, from 0 to '
-            f"{len(choices) - 1}."
+            f"{options - 1}."
         )
-    answers = tuple(_text(place, f"choice {number}", choice) for number, choice in enumerate(choices))
-    return TaskItem(_text(place, '"query"', row["query"]), answers, gold, place)
+    return int(spelt)
 
 
 def _text(place: str, what: str, value: Any) -> str:
@@ -248,33 +269,34 @@ def encode_task(task: Task, tokenizer: Tokenizer, context: int | None, vocabular
     # With no context, lm-eval starts from the BOS even if the tokenizer would not add it.
     document_start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
     # White space at a context's end goes with the answer, since tokenizers join a space to the word after it.
-    contexts = encode([item.context.rstrip() for item in task.items])
-    wholes = iter(encode([f"{item.context} {answer}" for item in task.items for answer in item.answers]))
+    texts = list(dict.fromkeys(text.rstrip() for item in task.items for text in item.contexts))
+    ids_of_contexts = dict(zip(texts, encode(texts), strict=True))
+    cases = [(item, *each) for item in task.items for each in zip(item.contexts, item.answers, strict=True)]
+    wholes = encode([f"{text} {answer}" for _, text, answer in cases])
 
     passages: list[Passage] = []
     answer_tokens: list[int] = []
     cut_items = set()
-    for item, context_ids in zip(task.items, contexts, strict=True):
+    for (item, text, answer), whole in zip(cases, wholes, strict=True):
+        context_ids = ids_of_contexts[text.rstrip()]
         start = bos + context_ids if context_ids else document_start
-        for answer in item.answers:
-            whole = next(wholes)
-            answer_ids = whole[len(context_ids) :]
-            if whole[: len(context_ids)] != context_ids:  # a token spans the two, so the answer is encoded alone
-                [answer_ids] = encode([f"{item.context} {answer}".removeprefix(item.context.rstrip())])
-            ids = (*start, *answer_ids)
-            if not answer_ids:
-                raise UserError(f"{item.place}: the tokenizer makes no tokens of {answer!r}. Remove the item.")
-            if None in start:
-                raise UserError(f"{item.place}: the tokenizer has no BOS or EOS to start from. Give it an eos_token.")
-            if max(ids) >= vocabulary:
-                raise UserError(
-                    f"{item.place}: the tokenizer gives the id {max(ids):,}, and the model has only {vocabulary:,}. "
-                    "Put the model's own tokenizer beside it."
-                )
-            if context and len(ids) - 1 > context:
-                cut_items.add(item.place)
-            passages += _fitted(ids, len(answer_ids), len(answer_tokens), context or len(ids))
-            answer_tokens.append(len(answer_ids))
+        answer_ids = whole[len(context_ids) :]
+        if whole[: len(context_ids)] != context_ids:  # a token spans the two, so the answer is encoded alone
+            [answer_ids] = encode([f"{text} {answer}".removeprefix(text.rstrip())])
+        ids = (*start, *answer_ids)
+        if not answer_ids:
+            raise UserError(f"{item.place}: the tokenizer makes no tokens of {answer!r}. Remove the item.")
+        if None in start:
+            raise UserError(f"{item.place}: the tokenizer has no BOS or EOS to start from. Give it an eos_token.")
+        if max(ids) >= vocabulary:
+            raise UserError(
+                f"{item.place}: the tokenizer gives the id {max(ids):,}, and the model has only {vocabulary:,}. "
+                "Put the model's own tokenizer beside it."
+            )
+        if context and len(ids) - 1 > context:
+            cut_items.add(item.place)
+        passages += _fitted(ids, len(answer_ids), len(answer_tokens), context or len(ids))
+        answer_tokens.append(len(answer_ids))
     return EncodedTask(task, tuple(passages), tuple(answer_tokens), len(cut_items))
 
 
