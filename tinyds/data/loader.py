@@ -37,12 +37,23 @@ class MicroBatch(NamedTuple):
         return MicroBatch(inputs_BT, targets_BT, self.positions_BT)
 
 
+class Shares(NamedTuple):
+    """A step's divisor, over the tokens that an auxiliary loss is summed over. That turns the sum into a mean."""
+
+    of_all_tokens: float = 1.0
+    of_scored_tokens: float = 1.0
+
+
 class StepBatch(NamedTuple):
     """This rank's part of one optimizer step."""
 
     micro_batches: list[MicroBatch]
     divisor: float  # of the step's summed loss: its scored tokens on all ranks, unless the loss counts something else
-    share: float = 1.0  # the divisor over all the step's tokens
+    shares: Shares = Shares()
+
+    def divided_by(self, count: float) -> "StepBatch":
+        shares = Shares(*(share * count / self.divisor for share in self.shares))
+        return StepBatch(self.micro_batches, count, shares)
 
 
 @dataclass(frozen=True)
@@ -186,7 +197,7 @@ class Loader:
         starts = range(0, per_rank, batcher.rows)
         micro_batches = [batcher.collate(windows[start : start + batcher.rows]) for start in starts]
         scored = self._scored_tokens(step)
-        return StepBatch(micro_batches, scored, scored / (self._global_batch_size * batcher.seq_len))
+        return StepBatch(micro_batches, scored, Shares(scored / (self._global_batch_size * batcher.seq_len)))
 
     def _scored_tokens(self, step: int) -> int:
         """Count a step's targets on all ranks. Each rank reads the others' conversations, so none waits for another."""

@@ -153,8 +153,7 @@ class Engine(ABC):
             return batch
         parts = map(self._runner.language_model.own_part, batch.micro_batches)
         (counts,) = self.world.gather_numbers(float(sum(map(self.rules.loss.count, parts))))
-        count = sum(counts) or 1.0  # with nothing to count, the sums are 0
-        return batch._replace(divisor=count, share=batch.share * count / batch.divisor)
+        return batch.divided_by(sum(counts) or 1.0)  # with nothing to count, the sums are 0
 
     def _count_per_rank(self, batch: StepBatch) -> float:
         """What a summed loss is divided by. The libraries then average over the ranks, which gives the global mean."""

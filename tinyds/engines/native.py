@@ -46,7 +46,7 @@ class _NativeEngine(Engine):
 
     def _step(self, batch: StepBatch, learning_rate: float, loss_scale: float, readout: Readout) -> Reading:
         model, losses = self._runner.language_model, []
-        with model.one_step(batch.share), self._working_weights():
+        with model.one_step(batch.shares), self._working_weights():
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 with self._reducing(is_last=number == len(batch.micro_batches)):
                     loss = self.module(self.rules.loss.total, *micro_batch) / self._count_per_rank(batch)

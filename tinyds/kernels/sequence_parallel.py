@@ -62,10 +62,6 @@ class SequencePart:
         inputs_BP, targets_BP = (each[:, self.columns].contiguous() for each in (inputs_BT, targets_BT))
         return inputs_BP, targets_BP, positions_BT[:, self.columns].copy()
 
-    def mean_over_tokens(self, summed_over_part: Tensor) -> Tensor:
-        """The mean over whole sequences, from each rank's sum over its part. It has no gradient."""
-        return self.group.sum(summed_over_part) / self.tokens
-
     @torch.compiler.disable  # a compiler may reorder or repeat work, and all ranks must exchange in the same order
     def attend(
         self,

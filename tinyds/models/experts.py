@@ -52,24 +52,41 @@ class Routing:
         for router in routers:
             router.register_forward_hook(_keep_logits)
 
-    def balance(self, sequences: int, part: SequencePart | None = None) -> tuple[Tensor, Tensor]:
+    def balance(self, weights_BT: Tensor, part: SequencePart | None = None) -> tuple[Tensor, Tensor]:
         """The last forward pass's balancing loss, and how many tokens went to each expert of each layer.
 
         It is the Switch Transformer's, on transformers' scale: K when the load is even. It is taken for each sequence
-        and layer, and then averaged. Over a whole micro-batch, it would depend on how the batch is split.
-        A `part` takes the whole sequence's load, so that the parts' losses, weighted by their tokens, give its loss.
+        and layer, averaged over the layers, and summed over the tokens with their weights. Over a whole micro-batch, it
+        would depend on how the batch is split. A `part` takes the whole sequence's load, so that the parts add up.
         """
         losses, loads = [], []
+        counts_BT1 = (weights_BT > 0)[..., None]
         for router in self._routers:
-            probabilities_BTE = router.last_logits.float().softmax(-1).view(sequences, -1, router.last_logits.size(-1))
+            probabilities_BTE = router.last_logits.float().softmax(-1).view(*weights_BT.shape, -1)
             router.last_logits = None
-            _, tokens, experts = probabilities_BTE.shape
             chosen_BTK = probabilities_BTE.topk(router.top_k).indices
-            load_BE = torch.zeros_like(probabilities_BTE).scatter_(2, chosen_BTK, 1.0).sum(1)
-            share_BE = part.mean_over_tokens(load_BE) if part else load_BE / tokens
-            losses.append(experts * (share_BE * probabilities_BTE.mean(1)).sum(1).mean())
+            load_BE = (torch.zeros_like(probabilities_BTE).scatter_(2, chosen_BTK, 1.0) * counts_BT1).sum(1)
+            whole_load_BE = part.group.sum(load_BE) if part else load_BE
+            share_BE = router.top_k * whole_load_BE / whole_load_BE.sum(1, keepdim=True).clamp(min=1)
+            weighted_BE = (probabilities_BTE * weights_BT[..., None]).sum(1)
+            losses.append(share_BE.size(1) * (share_BE * weighted_BE).sum())
             loads.append(load_BE.sum(0))
         return torch.stack(losses).mean(), torch.stack(loads)
+
+
+def balancing_weights(scored_BT: Tensor, positions_BT: Tensor | None) -> Tensor:
+    """Each token's weight in the balancing loss. A sequence's add up to its count of scored tokens.
+
+    A token after the last scored one of its document bears on nothing, and so weighs nothing. Padding is such.
+    """
+    tokens = scored_BT.size(1)
+    columns_T = torch.arange(tokens, device=scored_BT.device)
+    next_scored_BT = columns_T.where(scored_BT, tokens).flip(1).cummin(1).values.flip(1)
+    counts_BT = next_scored_BT < tokens
+    if positions_BT is not None:
+        its_documents_start_BT = (columns_T - positions_BT).gather(1, next_scored_BT.clamp(max=tokens - 1))
+        counts_BT &= its_documents_start_BT <= columns_T
+    return counts_BT * scored_BT.sum(1, keepdim=True) / counts_BT.sum(1, keepdim=True).clamp(min=1)
 
 
 def _keep_logits(router: Any, _: Any, output: Any) -> None:

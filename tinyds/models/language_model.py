@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tinyds.core.errors import UserError
-from tinyds.data.loader import IGNORED, MicroBatch
+from tinyds.data.loader import IGNORED, MicroBatch, Shares
 from tinyds.data.rows import BatchRow
 from tinyds.kernels.attention import Attention
 from tinyds.kernels.loss import FusedHead, summed_loss, token_losses
@@ -27,7 +27,7 @@ from tinyds.kernels.loss_cuda import chunk_tokens
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.calling import ForwardResult
-from tinyds.models.experts import Routing, load_scalars, routers_of
+from tinyds.models.experts import Routing, balancing_weights, load_scalars, routers_of
 from tinyds.models.probe import Head, Traits
 from tinyds.runtime.hardware import to_device
 from tinyds.runtime.step_metrics import StepMetrics
@@ -164,7 +164,7 @@ class BatchPart(NamedTuple):
     inputs_BT: Tensor
     targets_BT: Tensor
     positions_BT: np.ndarray
-    whole_positions_BT: np.ndarray | None
+    whole: MicroBatch
     part: SequencePart
 
 
@@ -200,20 +200,17 @@ class LanguageModel:
         self._sequence_group = sequence_group
         routers = routers_of(adapter.module)
         self._routing = Routing(routers) if routers else None
-        self._scored_share = 1.0
+        self._shares = Shares()
         self._step_cache: dict[str, Tensor] | None = None
 
     @contextlib.contextmanager
-    def one_step(self, scored_share: float) -> Iterator[None]:
-        """Start new metrics, and promise that the weights stay the same, so that the head is cast only once.
-
-        The engine divides by the step's scored tokens, which are `scored_share` of those that an auxiliary loss covers.
-        """
+    def one_step(self, shares: Shares) -> Iterator[None]:
+        """Start new metrics, and promise that the weights stay the same, so that the head is cast only once."""
         self.metrics = StepMetrics()
-        self._scored_share = scored_share
+        self._shares = shares
         self._step_cache = {}
         try:
-            with self.teacher.one_step(scored_share) if self.teacher else contextlib.nullcontext():
+            with self.teacher.one_step(shares) if self.teacher else contextlib.nullcontext():
                 yield
         finally:
             self._step_cache = None
@@ -236,7 +233,7 @@ class LanguageModel:
         if self._sequence_group is None:
             return batch
         part = SequencePart(self._sequence_group, batch.inputs_BT.size(1))
-        return BatchPart(*part.cut(*batch), batch.positions_BT, part)
+        return BatchPart(*part.cut(*batch), batch, part)
 
     def __call__(self, batch: Batch, as_trees: bool = False) -> Output:
         """Run the model. With `as_trees`, the batch's positions may describe trees, as in kernels/tree.py."""
@@ -266,15 +263,15 @@ class LanguageModel:
 
     def _run(self, batch: Batch, as_trees: bool, tokens: int) -> Output:
         """`tokens` are those that the batch stands for, without any padding."""
-        part, masked_by_BT = None, batch.positions_BT
-        if isinstance(batch, BatchPart):
-            part, masked_by_BT = batch.part, batch.whole_positions_BT
-        with self.attention.masks(masked_by_BT, as_trees=as_trees, part=part):
+        whole, part = (batch.whole, batch.part) if isinstance(batch, BatchPart) else (batch, None)
+        with self.attention.masks(whole.positions_BT, as_trees=as_trees, part=part):
             output, result = self._forward(batch)
         if result.own_term is not None and self._own_terms is not None:
             self._own_terms.append(result.own_term * output.scored_BT.sum())
-        if torch.is_grad_enabled():
-            self._add_auxiliary_loss(result.auxiliary_loss, len(batch.inputs_BT), tokens, part)
+        if torch.is_grad_enabled() and self._routing:
+            self._balance_experts(self._routing, whole, part)
+        elif torch.is_grad_enabled() and result.auxiliary_loss is not None:
+            self._add_auxiliary_loss(tokens * result.auxiliary_loss.float(), tokens, self._shares.of_all_tokens)
         return output
 
     def _forward(self, batch: Batch) -> tuple[Output, ForwardResult]:
@@ -303,24 +300,26 @@ class LanguageModel:
             cache["head"] = fused.prepared_VD
         return fused
 
-    def _add_auxiliary_loss(
-        self, auxiliary_loss: Tensor | None, sequences: int, tokens: int, part: SequencePart | None
-    ) -> None:
-        """Have the training loss carry the auxiliary loss's gradient, though not its value."""
-        if self._routing:
-            auxiliary_loss, loads_LE = self._routing.balance(sequences, part)
-            self.metrics.add("experts", loads_LE, load_scalars)
-        if auxiliary_loss is None:
-            return
-        self.metrics.add_mean("train/balance_loss", tokens * auxiliary_loss.detach().float(), tokens)
+    def _balance_experts(self, routing: Routing, whole: MicroBatch, part: SequencePart | None) -> None:
+        device = whole.targets_BT.device
+        positions_BT = None if whole.positions_BT is None else to_device(whole.positions_BT, device)
+        weights_BT = balancing_weights(whole.targets_BT != IGNORED, positions_BT)
+        if part:
+            weights_BT = weights_BT[:, part.columns]
+        summed, loads_LE = routing.balance(weights_BT, part)
+        self.metrics.add("experts", loads_LE, load_scalars)
+        self._add_auxiliary_loss(summed, weights_BT.sum(), self._shares.of_scored_tokens)
+
+    def _add_auxiliary_loss(self, summed: Tensor, tokens: Tensor | int, share: float) -> None:
+        """Have the training loss carry the gradient of an auxiliary loss, which is summed over `tokens`."""
+        self.metrics.add_mean("train/balance_loss", summed, tokens)
         weight = 1.0
         if (
             isinstance(self.adapter.module, PreTrainedModel)
             and not self.adapter.structure.calling.weights_its_auxiliary_loss
         ):
             weight = getattr(self.adapter.module.config, "router_aux_loss_coef", 1.0)
-        summed = weight * (tokens * self._scored_share) * auxiliary_loss.float()  # as the cross-entropy is
-        self.add_gradient_term(summed - summed.detach())
+        self.add_gradient_term(weight * share * (summed - summed.detach()))
 
 
 def _joined(rows: list[BatchRow], outputs: list[Output]) -> Output:

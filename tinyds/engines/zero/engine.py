@@ -166,7 +166,7 @@ class ZeroEngine(Engine):
         self._internals.set_loss_scale(loss_scale)
         local = LocalGradients(self._runner.parameters(), self._accumulation_dtype)
         model, losses = self._runner.language_model, []
-        with model.one_step(batch.share):
+        with model.one_step(batch.shares):
             for number, micro_batch in enumerate(batch.micro_batches, 1):
                 if self._once_per_step and number < len(batch.micro_batches):
                     loss = self._runner(self.rules.loss.total, *micro_batch) / self._count_per_rank(batch)
