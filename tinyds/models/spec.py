@@ -14,6 +14,7 @@ from tinyds.config.schema import ModelSettings
 from tinyds.models import lora
 from tinyds.models.activations import BytesPerToken, kept_on_a_gpu
 from tinyds.models.adapter import Model, ModelAdapter, Structure
+from tinyds.models.blank_rows import with_rows_filled
 from tinyds.models.config import ModelConfig, activation_of
 from tinyds.models.effects import fields_being_read
 from tinyds.models.parameters import (
@@ -81,6 +82,7 @@ class ModelSpec:
     traits: Traits
     fields_read: frozenset[str]  # those of the config that building or running the model looks at
     source_files: Mapping[str, bytes]
+    template_ids: tuple[int, ...] = ()  # whose blank rows in model.pretrained are filled
     _activations: dict[tuple[str, bool], BytesPerToken | None] = field(default_factory=dict)  # slow to find
 
     @classmethod
@@ -162,7 +164,8 @@ class ModelSpec:
             yield model
 
     def initial_weights(self, seed: int) -> NamedTensors:
-        yield from self.builder.initial_weights(self.build_untuned(), seed)
+        for name, weight in self.builder.initial_weights(self.build_untuned(), seed):
+            yield name, with_rows_filled(self.template_ids, weight, self.config.vocab_size)
         if self.tuning.lora:
             yield from lora.initial_weights(self.tuning.lora, self.shapes, seed)
 

@@ -9,6 +9,7 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.models import lora
 from tinyds.models.adapter import ModelAdapter
+from tinyds.models.blank_rows import blank_among
 from tinyds.models.parameters import first_names_of, trained_parameters
 from tinyds.models.pretrained import listed, open_weights, weights_for
 from tinyds.runs.locate import may_be_pruned
@@ -39,11 +40,18 @@ class Tuning:
             model.module.get_parameter(name).requires_grad_(False)
 
 
-def tune(model: ModelAdapter, settings: ModelSettings, adapters: LoraSettings, vocabulary: int, guard: Guard) -> Tuning:
+def tune(
+    model: ModelAdapter,
+    settings: ModelSettings,
+    adapters: LoraSettings,
+    vocabulary: int,
+    template_ids: Sequence[int],
+    guard: Guard,
+) -> Tuning:
     """Apply the settings to a model that has weights. Returns what it takes to do the same to another copy."""
     if not (settings.freeze or adapters.rank):
         return Tuning()
-    provided, grown, is_converted = _in_pretrained(model, settings.pretrained)
+    provided, grown, is_converted = _in_pretrained(model, settings.pretrained, template_ids)
     record, frozen = None, set()
     if adapters.rank:
         record = lora.choose_layers(model, adapters, vocabulary)
@@ -72,8 +80,10 @@ def tune(model: ModelAdapter, settings: ModelSettings, adapters: LoraSettings, v
     return Tuning(frozenset(frozen), record, in_base, is_converted)
 
 
-def _in_pretrained(model: ModelAdapter, source: str | None) -> tuple[dict[str, str], set[str], bool]:
-    """The parameters that `source` has whole, with their names there, those with fewer rows, and if it is converted."""
+def _in_pretrained(
+    model: ModelAdapter, source: str | None, template_ids: Sequence[int]
+) -> tuple[dict[str, str], set[str], bool]:
+    """The parameters that `source` has whole, with their names there, those that lack rows, and if it is converted."""
     if not source:
         return {}, set(), False
     module, stored = model.module, open_weights(source)
@@ -84,7 +94,9 @@ def _in_pretrained(model: ModelAdapter, source: str | None) -> tuple[dict[str, s
     grown = set()
     for name, first in first_names_of(module).items():  # a file may have a tied weight under any of its names
         if stored_name := stored.name_for(module, name):
-            if stored.tensor(stored_name).shape == module.get_parameter(name).shape:
+            weight = stored.tensor(stored_name)
+            has_its_shape = weight.shape == module.get_parameter(name).shape
+            if has_its_shape and not blank_among(template_ids, weight, model.config.vocab_size):
                 provided.setdefault(first, stored_name)
             else:
                 grown.add(first)

@@ -3,6 +3,7 @@
 A new model's context is the longest sequence that it trains on, since it is of little use on longer ones.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from tinyds.core.user_code import UserCode, is_importable, is_instance, load_cod
 from tinyds.data.manifest import Manifest
 from tinyds.data.packed import Corpus, PackedFolder, sequence_length
 from tinyds.models.adapter import ModelAdapter
+from tinyds.models.blank_rows import template_ids
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import (
     CONTEXT_FIELDS,
@@ -79,10 +81,11 @@ def plan_model(
             if saved:
                 _check_same_start(source, started_from, config, guard)
         settings = settings.model_copy(update={"pretrained": source})
+    ids = template_ids(tokenizer) if settings.pretrained and data.is_chat else ()
     if code := _own_code(settings, is_recorded=bool(saved and recorded and not saved.model.get("module"))):
-        model = _own(config, settings, code, data, saved, guard)
+        model = _own(config, settings, code, data, ids, saved, guard)
     else:
-        model = _stock(config, settings, recorded, data, saved, guard)
+        model = _stock(config, settings, recorded, data, ids, saved, guard)
     if not settings.pretrained and is_overruled_beside(model.config, data.tokenizer_path):
         guard.refuse(
             "other-tokenizer-class",
@@ -90,7 +93,7 @@ def plan_model(
             f"which works otherwise than {data.tokenizer_path}",
             "Choose another model.model_type, such as qwen3 or llama, or pack the text with that model's own tokenizer",
         )
-    return model
+    return dataclasses.replace(model, template_ids=ids)
 
 
 def _base_to_resume_on(pretrained: str, base: Base, output_dir: str) -> str:
@@ -102,7 +105,12 @@ def _base_to_resume_on(pretrained: str, base: Base, output_dir: str) -> str:
 
 
 def _tuner(
-    config: Config, settings: ModelSettings, vocabulary: int, saved: TrainerState | None, guard: Guard
+    config: Config,
+    settings: ModelSettings,
+    vocabulary: int,
+    template: tuple[int, ...],
+    saved: TrainerState | None,
+    guard: Guard,
 ) -> Callable[[ModelAdapter], Tuning]:
     lora = config.settings.lora
     if lora.rank and not settings.pretrained:
@@ -113,7 +121,9 @@ def _tuner(
         return functools.partial(Tuning.as_recorded, saved.base, lora.dropout)
     if saved:  # its checkpoints are whole, and stay so
         settings = settings.model_copy(update={"pretrained": None})
-    return functools.partial(tune, settings=settings, adapters=lora, vocabulary=vocabulary, guard=guard)
+    return functools.partial(
+        tune, settings=settings, adapters=lora, vocabulary=vocabulary, template_ids=template, guard=guard
+    )
 
 
 def _stock(
@@ -121,6 +131,7 @@ def _stock(
     settings: ModelSettings,
     recorded: dict[str, Any] | None,
     data: PackedFolder,
+    template: tuple[int, ...],
     saved: TrainerState | None,
     guard: Guard,
 ) -> ModelSpec:
@@ -147,7 +158,7 @@ def _stock(
     ):
         built = recorded_config(saved.model)
         guard.warn(f"the run keeps the model that it started with. In a new run, model.{changes[0]}.")
-    tuner = _tuner(config, settings, built.vocab_size, saved, guard)
+    tuner = _tuner(config, settings, built.vocab_size, template, saved, guard)
     model = ModelSpec.of(settings, StockBuilder(settings, built), built.vocab_size, data.manifest.block_size, tuner)
     if not saved and (described_by := settings.pretrained or settings.config):
         check_class(described_by, model.class_name, guard)
@@ -190,6 +201,7 @@ def _own(
     settings: ModelSettings,
     code: UserCode,
     data: PackedFolder,
+    template: tuple[int, ...],
     saved: TrainerState | None,
     guard: Guard,
 ) -> ModelSpec:
@@ -201,7 +213,9 @@ def _own(
     builder = OwnBuilder.of(settings, code, data.manifest, config.settings.training.seed)
     seq_len = config.settings.data.seq_len or data.manifest.block_size
     vocabulary = data.manifest.vocab_size
-    model = ModelSpec.of(settings, builder, vocabulary, seq_len, _tuner(config, settings, vocabulary, saved, guard))
+    model = ModelSpec.of(
+        settings, builder, vocabulary, seq_len, _tuner(config, settings, vocabulary, template, saved, guard)
+    )
     if builder.config:
         _refuse_ineffective(config, model, builder.config, data.manifest, None, saved, guard)
     if settings.pretrained and not saved:
