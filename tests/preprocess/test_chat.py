@@ -20,18 +20,16 @@ import tinyds
 from tinyds import UserError
 from tinyds.preprocess import writer
 from tinyds.preprocess.encoders.chat import ConversationEncoder, in_blocks
-from tinyds.tokenization.chat.encoding import ChatEncoder
+from tinyds.tokenization.chat.rendering import Renderer
 
+PROMPT = "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
 # In each, [[ and ]] stand around what is to be scored.
 TEMPLATES = {
     "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}[[{{ m.content }}"
-    "<|im_end|>]]{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}",
+    "<|im_end|>]]{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}" + PROMPT,
     "trimmed, with a space before the end": "{{ eos_token }}{% for m in messages %}{% if m.role == 'assistant' %}"
     "[[{{ m.content | trim }} {{ eos_token }}]]{% else %}[INST] {{ m.content | trim }} [/INST]{{ '\\n' }}{% endif %}"
     "{% endfor %}",
-    "earlier thoughts dropped": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role != 'assistant' %}"
-    "{{ m.content }}<|im_end|>{% elif loop.last %}[[{{ m.content }}<|im_end|>]]{% else %}"
-    "[[{{ m.content.split('</think>')[-1] }}<|im_end|>]]{% endif %}{% endfor %}",
 }
 AWKWARD = [
     [{"role": "user", "content": "assistant"}, {"role": "assistant", "content": "assistant"}] * 2,
@@ -124,7 +122,7 @@ def test_no_private_use_character_makes_a_token_or_moves_an_answer(pack_chats):
 
 def test_a_conversation_of_very_many_turns_is_skipped_or_refused_at_once(pack_chats):
     chats = [turns("a", "b") * 501, *conversations(20, 0)]
-    with mock.patch.object(ChatEncoder, "_answers", autospec=True, side_effect=ChatEncoder._answers) as searched:
+    with mock.patch.object(Renderer, "render", autospec=True, side_effect=Renderer.render) as searched:
         assert len(packed(pack_chats(chats, block_size=4096))) == 20
         with pytest.raises(UserError, match="line 1: it has 1,002 turns, and the limit is 1,000"):
             pack_chats(chats, block_size=32768)
@@ -226,7 +224,7 @@ def test_a_weight_of_zero_leaves_an_answer_out_and_tool_calls_are_scored(pack_ch
     messages = [*turns("a", "b"), *turns("c", None), {"role": "tool", "content": "d"}]
     messages[1]["weight"], messages[3]["tool_calls"] = 0, ["f"]
     ((ids, is_scored),) = packed(pack_chats([messages], chat_template=template))
-    assert np.array(ids)[is_scored].tolist() == [*b"['f']", 256]
+    assert np.array(ids)[is_scored].tolist() == [*b"assistant:['f']", 256]  # this template has no generation prompt
     with pytest.raises(UserError, match=r"line 1: the chat template would leave out its call of a tool"):
         pack_chats([messages])
 
@@ -248,16 +246,18 @@ def test_a_weight_of_zero_leaves_an_answer_out_and_tool_calls_are_scored(pack_ch
             "<think>hm</think>b<|eot_id|>",
             None,
         ),
-        ("|{{ m.content + eos_token if m.role != 'user' }}", {"content": "b"}, "b<|endoftext|>", "template-drops"),
+        ("|{{ m.content + eos_token if m.role != 'user' }}", {"content": "b"}, "|b<|endoftext|>", "template-drops"),
     ],
 )
-def test_none_of_a_templates_own_tokens_is_scored_but_the_one_that_ends_the_turn(
+def test_an_answer_is_scored_from_the_generation_prompt_through_the_token_that_ends_it(
     turn, answer, scored, refusal, data, pack_chats, tmp_path
 ):
     tokenizer = tokenizer_of(data / "tokenizer")
     names = ["<|user|>", "<|assistant|>", "<|eot_id|>", "<|eom_id|>"]
     tokenizer.add_tokens([AddedToken(name, rstrip=True, special=True) for name in names])
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
+    if turn.startswith("<|{{"):
+        tokenizer.chat_template += "{{ '<|assistant|>' if add_generation_prompt }}"
     tokenizer.save_pretrained(tmp_path / "own")
     chat = [*turns("a", "")[:1], {"role": "assistant"} | answer]
     folder = pack_chats([chat], tokenizer=tmp_path / "own", allow=refusal)

@@ -12,7 +12,8 @@ from pytest import approx
 from support import chats, reference
 from support.cases import slow
 from support.runs import checkpoint, curve, settings, start, words
-from transformers import AutoModelForCausalLM, pipeline
+from support.templates import assistant, call, tokenizer_with, user
+from transformers import AutoConfig, AutoModelForCausalLM, pipeline
 
 import tinyds
 from tinyds.config.resolve import load_config
@@ -200,3 +201,81 @@ def test_a_model_with_no_template_cannot_chat(tuned, cli):
     for prompt in ("caf\udce9", ["Hi"], {"role": "user", "content": "Hi"}, []):
         with pytest.raises(tinyds.UserError):
             tinyds.generate(tuned, prompt, chat=True)
+
+
+def saved_model(folder, tokenizer, kind="llama", edit=lambda model: None, **fields):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, num_key_value_heads=2, **sizes | ids | fields))
+    edit(model)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+QUICK = {"global_batch_size": 1, "per_device_train_batch_size": 1, "eval_steps": 0, "save_steps": 0}
+CALL = assistant("", tool_calls=[call({"lake": "Ness"})])
+RESULT = {"role": "tool", "content": "230"}
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"),
+    [
+        ("qwen3", [user("Hi."), assistant("Yo.", reasoning_content="Wave."), user("Why?"), assistant("So.")]),
+        *slow(
+            (
+                "gptoss",
+                [user("Ness?"), CALL, RESULT, assistant("Deep.", thinking="Hm."), user("Ta."), assistant("Ok.")],
+            ),
+            ("llama3_1", [user("Ness?"), CALL, RESULT, assistant("Deep.")]),
+        ),
+    ],
+)
+def test_a_memorized_conversation_comes_back_whole_in_transformers_and_stops(name, messages, tmp_path):
+    base = saved_model(tmp_path / "base", tokenizer := tokenizer_with(name))
+    size = 1024 if name == "gptoss" else 256
+    data = tinyds.prep(
+        [{"messages": messages}], out=tmp_path / "data", chat=True, tokenizer=base, validation=0, block_size=size
+    )
+    chosen = QUICK | {"model": {"model.pretrained": base}, "max_steps": 120, "logging_steps": 0}
+    model = AutoModelForCausalLM.from_pretrained(tinyds.train(settings(data, tmp_path / "run", **chosen)).model)
+    for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
+        prompt = tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True, return_tensors="pt")
+        written = tokenizer.decode(model.generate(**prompt, max_new_tokens=150, do_sample=False)[0])
+        assert written == tokenizer.apply_chat_template(messages[: index + 1], tokenize=False).rstrip()
+
+
+@pytest.mark.parametrize("tuning", [{}, {"lora.rank": 2}])
+def test_blank_spare_rows_train_as_new_rows_do(tuning, data, tmp_path):
+    tokenizer = reference.tokenizer_of(data / "tokenizer")
+
+    @torch.no_grad()
+    def add_blank_rows(model):
+        model.resize_token_embeddings(303, mean_resizing=False)
+        model.get_input_embeddings().weight[301:] = model.get_output_embeddings().weight[301:] = 0
+
+    curves = []
+    for name, edit in {"grown": lambda model: None, "blank": add_blank_rows}.items():
+        base = saved_model(tmp_path / name, tokenizer, edit=edit, num_hidden_layers=16 if not tuning else 2)
+        rows = [{"instruction": "the cat", "output": "hid"}]
+        chat = tinyds.prep(rows, out=base / "data", chat=True, tokenizer=base, validation=0, block_size=32)
+        tinyds.train(settings(chat, base / "run", model={"model.pretrained": base}, max_steps=3, **QUICK | tuning))
+        curves.append(curve(base / "run"))
+    assert len(curves[1]) == 3 and curves[1] == approx(curves[0], abs=1e-4)
+
+
+def test_padding_counts_for_nothing_in_the_balance_of_experts(data, tmp_path):
+    fields = {"num_local_experts": 8, "router_aux_loss_coef": 0.5, "initializer_range": 0.2}
+    base = saved_model(tmp_path / "base", reference.tokenizer_of(data / "tokenizer"), "mixtral", **fields)
+    histories = []
+    for size in (32, 256):
+        rows = [{"instruction": "the cat", "output": "hid"}]
+        chat = tinyds.prep(
+            rows, out=tmp_path / f"data-{size}", chat=True, tokenizer=base, validation=0, block_size=size
+        )
+        chosen = settings(chat, tmp_path / str(size), model={"model.pretrained": base}, max_steps=2, **QUICK)
+        histories.append(tinyds.train(chosen).history)
+    for tag in ("train/loss", "train/balance_loss", "train/grad_norm", "experts/max_load"):
+        short, long = ([row[tag] for row in history if tag in row] for history in histories)
+        assert len(short) == 2 and short == approx(long, abs=1e-4), tag

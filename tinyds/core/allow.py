@@ -27,6 +27,7 @@ REFUSALS = (
     "suspect-column",
     "template-drops",
     "unsplit-documents",
+    "unused-field",
     "unused-flag",
     # The others.
     "ignored-setting",

@@ -17,8 +17,9 @@ from tinyds.models.sampling import fit_in_context, generate
 from tinyds.runs.model_tokenizer import open_models_tokenizer
 from tinyds.runtime.device import choose_device
 from tinyds.runtime.hardware import seed_generators
-from tinyds.tokenization.chat.conversation import BrokenConversation, Message, messages_in
+from tinyds.tokenization.chat.cells import BrokenConversation
 from tinyds.tokenization.chat.encoding import ChatEncoder
+from tinyds.tokenization.chat.turns import Message, messages_in
 from tinyds.tokenization.tokenizer import Tokenizer, prompt_ids
 
 

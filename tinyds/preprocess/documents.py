@@ -14,7 +14,8 @@ from tinyds.core.formatting import is_unicode
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
 from tinyds.preprocess.settings import PrepSettings
-from tinyds.tokenization.chat.conversation import Conversation, LabelledIds
+from tinyds.tokenization.chat.conversation import Conversation
+from tinyds.tokenization.chat.labelled import LabelledIds
 from tinyds.tokenization.vocabulary import Vocabulary
 
 PART_LENGTH = 1 << 20  # in characters or ids
@@ -23,6 +24,7 @@ TOO_LARGE = f"a record of over {MAX_RECORD_CHARACTERS:,} characters (only text f
 NOT_UNICODE = "undecodable bytes or half of a surrogate pair"
 BAD_RECORD = "bad record"
 EMPTY = "empty document"
+UNWANTED = "flagged record"
 
 
 class Place(NamedTuple):

@@ -62,8 +62,11 @@ class StagingState(BaseModel):
     items: int = 0  # in those batches
     cursor: Cursor | None = None  # the last within them, if a Hub dataset has left any
     try_fast: bool = True
+    block_size: int = 0  # which grows to fit conversations. 0 if an earlier release began the job
     splits: dict[str, Split | ChatSplit] = {}
     skipped: Counter[str] = Counter()  # conversations, which are passed over only once they are encoded
+    ids_ending_answers: set[int] = set()  # of the added tokens
+    ids_inside_answers: set[int] = set()
     allowed: set[str] = set()  # the refusals that were lifted, which a resumed job may not meet again
 
 
@@ -115,6 +118,13 @@ class OutputFolder:
                 f"make) to replace it, or choose another {option('out')}."
             )
         self._refuse_if_in_use()
+        return None
+
+    def packed_by_earlier_rules(self, job: dict[str, str]) -> Manifest | None:
+        """The folder's data, if an earlier release made it from the same job. That recorded less about chats."""
+        record = _read_record(self.path)
+        if record and record.job != job and record.job.items() <= job.items():
+            return self._manifest_if_intact(record, check_hashes=False)
         return None
 
     def _refuse_if_in_use(self) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 
 import xxhash
 
-from tinyds.core.errors import explained
+from tinyds.core.errors import UserError, explained
 from tinyds.core.observer import Observer
-from tinyds.data.manifest import FORMAT_VERSION, TOKENIZER, Manifest, Split, digest, fingerprint_of
+from tinyds.core.options import option
+from tinyds.data.manifest import FORMAT_VERSION, TOKENIZER, Manifest, Split, digest, end_ids, fingerprint_of
 from tinyds.preprocess.documents import Cursor, Input, ReadContext
 from tinyds.preprocess.encoders.base import Encoder
-from tinyds.preprocess.encoders.chat import ConversationEncoder
+from tinyds.preprocess.encoders.chat import BlockTooSmall, ConversationEncoder
 from tinyds.preprocess.encoders.fast import FastEncoderDiffers
 from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.folder import OutputFolder, StagingState
@@ -57,12 +58,19 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
         request = parse_request(settings.tokenizer_name)
         vocabulary = None if request else load_vocabulary(settings.tokenizer_name, observer.note)
         template = asked_template(settings.chat_template)
-        if settings.chat and vocabulary:
-            settings = _within_the_models_context(settings, observer)
+        largest_block = _largest_block(settings) if settings.chat and vocabulary else settings.block_size
+        if largest_block < settings.block_size:
+            observer.note(
+                f"the blocks hold {largest_block:,} tokens, which is the context of {settings.tokenizer_name}."
+            )
+            settings = settings.model_copy(update={"block_size": largest_block})
         own_template = vocabulary.chat_template if vocabulary else None
         job = describe_job(settings, inputs, vocabulary, template or own_template)
+        if settings.chat:
+            job["context"] = str(largest_block)
         with folder.locked():
-            finished = folder.finished(job, settings.overwrite)
+            earlier = None if settings.overwrite else folder.packed_by_earlier_rules(job)
+            finished = None if earlier else folder.finished(job, settings.overwrite)
             if finished:
                 manifest, record = finished
                 return PrepResult(folder.path, manifest, record.skipped, already_done=True)
@@ -79,10 +87,15 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
                 vocabulary.parse_special_tokens()
             encoder: Encoder[Any] = TextEncoder(vocabulary, observer)
             if settings.chat:
-                encoder = ConversationEncoder(vocabulary, template, ReadContext(settings, observer))
+                encoder = ConversationEncoder(vocabulary, template, ReadContext(settings, observer), largest_block)
 
             packing = _Packing(pipeline, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
             manifest, skipped = packing.run()
+            if earlier and (earlier.fingerprint, end_ids(earlier)) != (manifest.fingerprint, end_ids(manifest)):
+                raise UserError(
+                    f"an earlier tinyds packed {folder.path}, and these conversations are now scored otherwise. Choose "
+                    f"another {option('out')}, or pass {option('overwrite')} if no paused run needs that data."
+                )
             folder.publish(manifest, job, skipped)
             return PrepResult(folder.path, manifest, skipped)
 
@@ -91,19 +104,16 @@ def _stages_for(settings: PrepSettings) -> list[type[Stage]]:
     return [stage for stage in STAGES if stage.is_wanted(settings)]
 
 
-def _within_the_models_context(settings: PrepSettings, observer: Observer) -> PrepSettings:
-    """Lower the default block size to the context of a model that lies beside the tokenizer.
+def _largest_block(settings: PrepSettings) -> int:
+    """The stated block size, or else the context of any model that lies beside the tokenizer.
 
     Training cuts plain text to any length, but takes a block of conversations whole.
     """
     if "block_size" in settings.model_fields_set or Path(settings.tokenizer_name).expanduser().is_file():
-        return settings
+        return settings.block_size
     config = read_fields(tokenizer_folder(settings.tokenizer_name) / "config.json")
     context = config.get("max_position_embeddings") or config.get("n_positions")
-    if not isinstance(context, int) or not 0 < context < settings.block_size:
-        return settings
-    observer.note(f"the blocks hold {context:,} tokens, which is the context of {settings.tokenizer_name}.")
-    return settings.model_copy(update={"block_size": context})
+    return context if isinstance(context, int) and context > 0 else settings.block_size
 
 
 @dataclass(frozen=True)
@@ -120,17 +130,23 @@ class _Packing:
         """Returns the manifest, and the count of what was skipped."""
         note = self.pipeline.observer.note
         state = self._state_so_far()
-        try:
-            end = self._write(state)
-            if state.is_unconfirmed and not self._is_plain_text_as_read(end):
+        while True:
+            try:
+                end = self._write(state)
+            except FastEncoderDiffers:
+                note("fastokens and `tokenizers` differ on this text, so all of it is encoded by `tokenizers`.")
+                state = self._empty_state(try_fast=False)
+            except BlockTooSmall as need:
+                note(
+                    f"starting again with blocks of {need.block_size:,} tokens, to fit {need.place}. To skip such long "
+                    f"records and train in less memory, state a {option('block_size')}."
+                )
+                state = self._empty_state(block_size=need.block_size)
+            else:
+                if not state.is_unconfirmed or self._is_plain_text_as_read(end):
+                    return self._manifest(state, end), dict(end.skipped + state.skipped)
                 note("starting again: the interrupted prep was an earlier release's, whose rules differ here.")
                 state = self._empty_state()
-                end = self._write(state)
-        except FastEncoderDiffers:
-            note("fastokens and `tokenizers` differ on this text, so all of it is encoded by `tokenizers`.")
-            state = self._empty_state(try_fast=False)
-            end = self._write(state)
-        return self._manifest(state, end), dict(end.skipped + state.skipped)
 
     def _write(self, state: StagingState) -> Cursor:
         """Write all that `state` lacks, and return the cursor at the end of the input."""
@@ -151,6 +167,7 @@ class _Packing:
             observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
             observer.guard.lifted |= saved.allowed
             saved.allowed = observer.guard.lifted
+            saved.block_size = saved.block_size or self.pipeline.settings.block_size
             return saved
         if self.folder.can_resume():
             observer.note(
@@ -158,10 +175,11 @@ class _Packing:
             )
         return self._empty_state()
 
-    def _empty_state(self, try_fast: bool = True) -> StagingState:
+    def _empty_state(self, try_fast: bool = True, block_size: int | None = None) -> StagingState:
         self.folder.start_afresh()
         splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in SPLITS}
-        state = StagingState(job=self.job, try_fast=try_fast, splits=splits)
+        block_size = block_size or self.pipeline.settings.block_size
+        state = StagingState(job=self.job, try_fast=try_fast, block_size=block_size, splits=splits)
         state.allowed = self.pipeline.observer.guard.lifted  # one set, so that the state is saved with each new name
         return state
 
@@ -172,7 +190,7 @@ class _Packing:
         for split in splits.values():
             split.documents = max(1, split.documents)  # ids with no EOS are one document
         manifest = self.encoder.manifest(
-            block_size=self.pipeline.settings.block_size,
+            block_size=state.block_size,
             dtype=self.encoder.dtype,
             vocab_size=vocabulary.size,
             bos_id=vocabulary.bos_id,

@@ -23,7 +23,7 @@ def write_shards(
     """Encode and write the documents from where `state` has got to, and save `state` after each finished shard."""
     state.splits = {name: encoder.split_class(**dict(split)) for name, split in state.splits.items()}
     writers = {
-        name: ShardWriter(folder.staging, name, split, encoder.dtype, context.settings.block_size)
+        name: ShardWriter(folder.staging, name, split, encoder.dtype, state.block_size)
         for name, split in state.splits.items()
     }
     items = _counted(encoder.items(documents), context.cursor)

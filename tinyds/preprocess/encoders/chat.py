@@ -18,13 +18,15 @@ from tinyds.preprocess.encoders.base import EncodedBatch, Encoder
 from tinyds.preprocess.folder import StagingState
 from tinyds.preprocess.stages.check_losses import is_much
 from tinyds.tokenization.chat import marks
-from tinyds.tokenization.chat.conversation import BrokenConversation, Conversation, LabelledIds, has_answer
-from tinyds.tokenization.chat.encoding import ChatEncoder, Rendered, marked
+from tinyds.tokenization.chat.cells import BrokenConversation
+from tinyds.tokenization.chat.conversation import Conversation, has_answer
+from tinyds.tokenization.chat.encoding import ChatEncoder, TooLong, marked
+from tinyds.tokenization.chat.labelled import LabelledIds
+from tinyds.tokenization.chat.rendering import Transcript
 from tinyds.tokenization.chat.template import ChatTemplate, with_template
 from tinyds.tokenization.tokenizer import open_tokenizer
 from tinyds.tokenization.vocabulary import Vocabulary
 
-TOO_LONG = "overlong conversation"
 NO_ANSWER = "unanswered conversation"
 _MAX_SKIPPED_SHARE = 0.1
 _CANDIDATES = 512  # how many conversations are considered for the rest of a block
@@ -37,21 +39,39 @@ class Chat(NamedTuple):
     conversation: Conversation | LabelledIds
 
 
+class BlockTooSmall(Exception):
+    """The packing must start again, with blocks of this size."""
+
+    def __init__(self, block_size: int, place: Place) -> None:
+        self.block_size = block_size
+        self.place = place
+
+
+class Encoded(NamedTuple):
+    chat: Chat
+    sequences: list[np.ndarray]  # none sees another
+    n_bytes: int  # of its answers
+
+
 class ConversationEncoder(Encoder[Chat]):
     dtype = "uint32"
     split_class = ChatSplit
     batch_characters = 1 << 20
     batch_items = 1 << 12
+    too_long = "overlong conversation"
+    _state: StagingState  # of the pass that is under way
 
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None, context: ReadContext) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: ChatTemplate | None, context: ReadContext, largest_block: int
+    ) -> None:
         """`context` is its own, and counts the conversations that are passed over only once they are encoded."""
         self._given = vocabulary
         self._template = template
         self._context = context
-        self._block_size = context.settings.block_size
+        self._largest_block = largest_block
         self._needs_template = bool(template or vocabulary.chat_template)
         # No text that is longer than this can fit in a block, so such a one need not be encoded.
-        self._max_characters = self._block_size * max(map(len, vocabulary.tokenizer.get_vocab()))
+        self._max_characters = largest_block * max(map(len, vocabulary.tokenizer.get_vocab()))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -68,14 +88,16 @@ class ConversationEncoder(Encoder[Chat]):
         with tempfile.TemporaryDirectory(prefix="tinyds-") as folder:
             self._with_template.save(Path(folder))
             encoder = ChatEncoder(open_tokenizer(folder), self._context.settings.parse_special_tokens)
-        if not encoder.end_of_turn_ids():
-            self._context.refuse(
-                "no-stop-token",
-                "the chat template does not end an answer with one of the tokenizer's special tokens, so the model "
-                "will not learn to stop",
-                f"Put {{{{ eos_token }}}} after each answer, or pass {option('chat_template')} chatml in its place",
-            )
+        if encoder.stop_id is None:
+            self._refuse_as_endless("does not end an answer with one of the tokenizer's special tokens")
         return encoder
+
+    def _refuse_as_endless(self, fault: str) -> None:
+        self._context.refuse(
+            "no-stop-token",
+            f"the chat template {fault}, so the model will not learn to stop",
+            f"Put {{{{ eos_token }}}} after each answer, or pass {option('chat_template')} chatml in its place",
+        )
 
     def items(self, documents: Documents) -> Iterator[Chat]:
         for document in documents:
@@ -85,6 +107,7 @@ class ConversationEncoder(Encoder[Chat]):
 
     def encode(self, batches: Iterable[list[Chat]], state: StagingState) -> Iterator[EncodedBatch]:
         splits = cast(dict[str, ChatSplit], state.splits)
+        self._state = state
         self._context.cursor.skipped = state.skipped
         for batch in batches:
             by_split = defaultdict(list)
@@ -92,68 +115,114 @@ class ConversationEncoder(Encoder[Chat]):
                 by_split[chat.split].append(chat)
             tokens = {}
             for name, chats in by_split.items():
-                if conversations := self._usable(chats, splits[name]):
-                    blocks = in_blocks(conversations, self._block_size, splits[name].tokens, self._given.eos_id)
+                if documents := self._usable(chats, splits[name]):
+                    blocks = in_blocks(documents, state.block_size, splits[name].tokens, self._given.eos_id)
                     tokens[name] = np.concatenate(list(blocks))
                     splits[name].padding += int(np.count_nonzero(marks.has(marks.PADDING, tokens[name])))
             yield EncodedBatch(len(batch), tokens)
         self._report(splits)
 
     def manifest(self, **fields: Any) -> Manifest:
-        end_of_turn_ids = self._encoder.end_of_turn_ids() if self._needs_template else []
-        return ChatManifest(end_of_turn_ids=end_of_turn_ids, **fields)
+        return ChatManifest(end_of_turn_ids=self._stop_ids(), **fields)
+
+    def _stop_ids(self) -> list[int]:
+        """The added tokens that end an answer: a plain one, or any in the data, such as a call of a tool."""
+        if not self._needs_template or self._encoder.stop_id is None:
+            return []
+        stop_ids = {self._encoder.stop_id, *self._state.ids_ending_answers}
+        inside = self._state.ids_inside_answers & {*stop_ids, self._given.eos_id}
+        if inside and not self._context.settings.parse_special_tokens:  # with which the answers may spell them
+            name = self.vocabulary.tokenizer.id_to_token(min(inside))
+            self._refuse_as_endless(f"writes {name} inside answers, and that token also ends one")
+            stop_ids -= inside
+        return sorted(stop_ids)
 
     def _usable(self, chats: list[Chat], totals: ChatSplit) -> list[np.ndarray]:
-        """Encode the conversations that have an answer and fit in a block, and add them to `totals`."""
+        """Encode what is to be packed whole, leave out what cannot be, and add the rest to `totals`."""
         usable = []
-        for chat, tokens, n_bytes in self._encoded(chats):
-            if len(tokens) > self._block_size:
-                self._skip(TOO_LONG, chat, f"has {len(tokens):,} tokens")
-            elif not marks.count_scored(tokens):
-                self._skip(NO_ANSWER, chat, "has nothing to train on")
-            else:
-                usable.append(tokens)
-                totals.documents += 1
-                totals.scored_tokens += marks.count_scored(tokens)
-                totals.bytes += n_bytes
+        longest, place = 0, None
+        for encoded in self._encoded(chats):
+            documents = self._documents_of(encoded)
+            length = max(map(len, documents), default=0)
+            if length > self._largest_block:
+                self._skip(self.too_long, encoded.chat, f"has {length:,} tokens")
+            elif documents:
+                usable += documents
+                totals.documents += len(documents)
+                totals.scored_tokens += sum(map(marks.count_scored, documents))
+                totals.bytes += encoded.n_bytes
+                if length > longest:
+                    longest, place = length, encoded.chat.place
+        if place and longest > self._state.block_size:
+            raise BlockTooSmall(min(self._largest_block, 1 << (longest - 1).bit_length()), place)
         return usable
 
-    def _encoded(self, chats: list[Chat]) -> Iterator[tuple[Chat, np.ndarray, int]]:
-        """Yield each conversation with its tokens, and the bytes of its answers."""
-        texts: list[tuple[Chat, Rendered]] = []
-        for chat in chats:
-            if isinstance(chat.conversation, LabelledIds):
-                ids, is_scored = chat.conversation
-                yield chat, marked(ids, is_scored), int(self._given.token_bytes[ids[is_scored]].sum())
-            elif not has_answer(chat.conversation.messages):
-                self._skip(NO_ANSWER, chat, "has no text from the assistant")
-            elif len(chat.conversation.messages) > self._block_size:
-                self._skip(TOO_LONG, chat, f"has {len(chat.conversation.messages):,} turns")
-            else:
-                try:
-                    rendered = self._encoder.render(chat.conversation, self._max_characters, self._block_size)
-                    self._refuse_what_is_left_out(chat.place, chat.conversation)
-                except BrokenConversation as problem:
-                    self._context.bad_record(chat.place, str(problem))
-                    continue
-                if rendered.is_too_long:
-                    self._skip(TOO_LONG, chat, f"has {len(rendered.text):,} characters")
-                else:
-                    texts.append((chat, rendered))
-        encoded = self._encoder.tokens([rendered for _, rendered in texts]) if texts else []
-        for (chat, rendered), tokens in zip(texts, encoded, strict=True):
-            yield chat, tokens, sum(len(rendered.text[start:end].encode()) for start, end in rendered.answers)
+    def _documents_of(self, encoded: Encoded) -> list[np.ndarray]:
+        """The runs of tokens that must each lie within one block."""
+        documents = [tokens for tokens in encoded.sequences if marks.count_scored(tokens)]
+        if not documents:
+            self._skip(NO_ANSWER, encoded.chat, "has nothing to train on")
+        return documents
 
-    def _refuse_what_is_left_out(self, place: Place, conversation: Conversation) -> None:
-        """Try the template on the first message of each role but the assistant's, and on the first tools."""
-        parts = [message["role"] for message in conversation.messages if message["role"] != "assistant"]
-        if conversation.tools:
-            parts.append("tools")
-        for part in parts:
-            if self._context.first_time(part) and self._encoder.leaves_out(part, conversation):
-                what = "the tools" if part == "tools" else f"{part} messages"
-                problem = f"the chat template leaves out {what}, as at {place}"
-                self._context.refuse("template-drops", problem, f"Give a {option('chat_template')} that writes them")
+    def _encoded(self, chats: list[Chat]) -> Iterator[Encoded]:
+        """The texts are tokenized together, which uses every core."""
+        rendered: list[tuple[Chat, list[Transcript]]] = []
+        for chat in chats:
+            if ready := self._without_a_template(chat):
+                yield ready
+                continue
+            try:
+                if transcripts := self._transcripts(chat):
+                    rendered.append((chat, transcripts))
+            except TooLong as size:
+                self._skip(self.too_long, chat, str(size))
+            except BrokenConversation as problem:
+                self._context.bad_record(chat.place, str(problem))
+        if not rendered:
+            return
+
+        sequences = self._encoder.tokens([each for _, transcripts in rendered for each in transcripts])
+        last_ids, earlier_ids = marks.ids_in_answers(np.concatenate(sequences))
+        self._state.ids_ending_answers |= last_ids & self._encoder.added_ids
+        self._state.ids_inside_answers |= earlier_ids & self._encoder.added_ids
+        in_order = iter(sequences)
+        for chat, transcripts in rendered:
+            n_bytes = sum(map(self._encoder.size_of_answers, transcripts))
+            yield Encoded(chat, list(itertools.islice(in_order, len(transcripts))), n_bytes)
+
+    def _without_a_template(self, chat: Chat) -> Encoded | None:
+        if not isinstance(chat.conversation, LabelledIds):
+            return None
+        ids, is_scored = chat.conversation
+        return Encoded(chat, [marked(ids, is_scored)], int(self._given.token_bytes[ids[is_scored]].sum()))
+
+    def _transcripts(self, chat: Chat) -> list[Transcript]:
+        assert isinstance(chat.conversation, Conversation)
+        if not has_answer(chat.conversation.messages):
+            self._skip(NO_ANSWER, chat, "has no text from the assistant")
+            return []
+        transcripts = self._rendered(chat.conversation, chat.place)
+        if len(transcripts) > 1 and self._context.first_time("several transcripts"):
+            self._context.observer.note(
+                "the chat template writes an answer otherwise once another follows it, so such an answer is packed "
+                f"as a conversation of its own, as at {chat.place}."
+            )
+        return transcripts
+
+    def _rendered(self, conversation: Conversation, place: Place) -> list[Transcript]:
+        """Apply the template, and refuse if that leaves out any of the conversation."""
+        if len(conversation.messages) > self._largest_block:
+            raise TooLong(f"has {len(conversation.messages):,} turns")
+        rendering = self._encoder.render(conversation, self._max_characters, self._largest_block)
+        for what in rendering.left_out:
+            way_out = f"Give a {option('chat_template')} that writes that, or move it into a message's text"
+            self._context.refuse("template-drops", f"the chat template leaves out {what}, as at {place}", way_out)
+        if rendering.unused_opening and self._context.first_time("unused opening"):
+            self._context.observer.note(
+                f"the template's generation prompt ends with {rendering.unused_opening!r}, which it does not write "
+                f"before some answers, as at {place}. They are scored from where the two part."
+            )
+        return rendering.transcripts
 
     def _skip(self, kind: str, chat: Chat, reason: str) -> None:
         if not self._context.cursor.skipped[kind]:
@@ -165,8 +234,8 @@ class ConversationEncoder(Encoder[Chat]):
         skipped = self._context.cursor.skipped
         total = skipped.total() + sum(split.documents for split in splits.values())
         reasons = {
-            TOO_LONG: (
-                f"are longer than a block of {self._block_size:,} tokens",
+            self.too_long: (
+                f"are longer than a block of {self._largest_block:,} tokens",
                 f"Raise {option('block_size')}, up to the model's context",
             ),
             NO_ANSWER: ("have no answer to train on", "Check the roles, or the column of the answers"),

@@ -1,7 +1,10 @@
 """Reads Parquet and Arrow, a batch of rows at a time, and only the columns needed."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +63,8 @@ def _text_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
 def _has_strings(data_type: pa.DataType) -> bool:
     if pa.types.is_dictionary(data_type):
         return _has_strings(data_type.value_type)
+    if isinstance(data_type, pa.JsonType):
+        return True
     return data_type in _STRINGS or any(_has_strings(data_type.field(i).type) for i in range(data_type.num_fields))
 
 
@@ -68,12 +73,37 @@ def batch_records(
 ) -> Iterator[Record]:
     number = rows_before
     for batch in batches:
-        names = columns_needed(column, batch.schema.names, context)
+        names = _needed(column, batch.schema, context)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
             columns = [_cells(batch[each].slice(start, _BATCH_ROWS)) for each in names]
+            if context.settings.chat:
+                types = (batch.schema.field(each).type for each in names)
+                columns = [map(partial(_as_written, each), cells) for each, cells in zip(types, columns, strict=True)]
             for cells in zip(*columns, strict=True):
                 number += 1
                 yield Place(name, "row", number), dict(zip(names, cells, strict=True))
+
+
+def _needed(column: str, schema: pa.Schema, context: ReadContext) -> list[str]:
+    with_text = [field.name for field in schema if _has_strings(field.type)]
+    return columns_needed(column, schema.names, with_text, context)
+
+
+def _as_written(data_type: pa.DataType, value: Any, depth: int = 0) -> Any:
+    """Undo what a table does to nested records.
+
+    All rows share a struct's keys, so each has a null for those of the others. A turn keeps its own, as its content
+    may be null. `datasets` stores as JSON text whatever it cannot give one type.
+    """
+    if isinstance(value, str) and isinstance(data_type, pa.JsonType):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    if isinstance(value, list) and data_type.num_fields == 1:
+        return [_as_written(data_type.field(0).type, item, depth) for item in value]
+    if isinstance(value, dict) and isinstance(data_type, pa.StructType):
+        items = {key: _as_written(data_type[key].type, item, depth + 1) for key, item in value.items()}
+        return {key: item for key, item in items.items() if item is not None or not depth}
+    return value
 
 
 def _cells(array: pa.Array) -> Iterable[Any]:
@@ -100,7 +130,7 @@ def _open_parquet(path: Path, file: pa.NativeFile, context: ReadContext) -> tupl
     groups = range(table.num_row_groups)
     first_rows = (row for group in groups for row in table.iter_batches(1, [group], with_strings, use_threads=False))
     column = column_of(str(path), table.schema_arrow, itertools.islice(first_rows, SAMPLED_RECORDS), context)
-    names = columns_needed(column, table.schema_arrow.names, context)
+    names = _needed(column, table.schema_arrow, context)
 
     def batches() -> Iterator[pa.RecordBatch]:
         for group in groups:

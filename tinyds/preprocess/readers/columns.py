@@ -15,6 +15,8 @@ from tinyds.tokenization.chat.conversation import LAYOUTS, LEADING_COLUMNS
 TEXT_COLUMNS = ("text", "content", "rawcontent", "document", "body", "story", "article", "sentence", "code")
 ID_COLUMN = "input_ids"
 SAMPLED_RECORDS = 20
+MAX_DEPTH = 100
+TOO_DEEP = f"JSON nested over {MAX_DEPTH} levels deep"
 
 Fields = dict[str, Any]
 Record = tuple[Place, Fields]
@@ -22,7 +24,7 @@ FieldPath = tuple[str, ...]  # a column, and the keys that lead to a field insid
 
 _SHORT_CHARACTERS = 80  # a title or a label, rather than a document
 _IDENTIFIER_COLUMN = re.compile(r"(.*[ _-])?(id|uid|uuid|guid|hash|key)", re.IGNORECASE)
-_METADATA_COLUMN = re.compile(r"(.*[ _-])?meta([ _-]?data)?", re.IGNORECASE)
+METADATA_COLUMN = re.compile(r"(.*[ _-])?meta([ _-]?data)?", re.IGNORECASE)
 _SPEAKER_KEYS = {"role", "from", "speaker"}
 _SPEECH_KEYS = {"content", "value", "text"}
 
@@ -134,6 +136,18 @@ def way_in(sample: list[Fields]) -> str:
     return f"Pass {option('text_column')} NAME"
 
 
+def is_too_deep(record: dict[str, Any] | list[Any]) -> bool:
+    if isinstance(record, dict) and {dict, list}.isdisjoint(map(type, record.values())):  # as most are, and quickly
+        return False
+    level: list[Any] = [record]
+    for _ in range(MAX_DEPTH):
+        children = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [child for child in itertools.chain.from_iterable(children) if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
 def listed(columns: Iterable[str]) -> str:
     return ", ".join(column[:60] for column in itertools.islice(columns, 40)) or "none"
 
@@ -142,7 +156,7 @@ def _is_not_the_text(column: str, sample: list[Fields]) -> bool:
     """Whether the only column of strings holds ids or titles, with the text nested in another."""
     chosen = [text for path, text in _all_strings(sample) if path == (column,)]
     others = [(path[0], text) for path, text in _all_strings(sample) if path[0] != column]
-    outside_metadata = sum(len(text) for name, text in others if not _METADATA_COLUMN.fullmatch(name))
+    outside_metadata = sum(len(text) for name, text in others if not METADATA_COLUMN.fullmatch(name))
     prose = sum(len(text) for _, text in others if _is_prose(text))
     length = sum(map(len, chosen))
     is_short = length < _SHORT_CHARACTERS * len(chosen)
@@ -160,7 +174,7 @@ def _check_share_of_text(place: str, chosen_path: FieldPath, sample: list[Fields
     for path, text in _all_strings(sample):
         if path == chosen_path:
             chosen.append(text)
-        elif _is_prose(text) and not _METADATA_COLUMN.fullmatch(path[0]):
+        elif _is_prose(text) and not METADATA_COLUMN.fullmatch(path[0]):
             others[path] += len(text)
     length = sum(map(len, chosen))
     if not length or others.total() < 4 * length:

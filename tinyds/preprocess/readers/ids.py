@@ -14,11 +14,11 @@ from tinyds.core.options import option
 from tinyds.preprocess.documents import EMPTY, PART_LENGTH, Document, Documents, Place, ReadContext
 from tinyds.preprocess.readers.columns import Fields, Record
 from tinyds.preprocess.readers.streams import refuse_other_than_data, uncompressed
+from tinyds.tokenization.chat.labelled import IGNORED_LABEL, MASK_COLUMNS
 from tinyds.tokenization.vocabulary import Vocabulary
 
 MASK_COLUMN = "attention_mask"
 LABELS_COLUMN = "labels"
-_IGNORED_LABEL = -100
 _ROWS_INSPECTED = 1000
 # llm.c and modded-nanogpt put a header before the ids: a magic number, a version and the count of ids.
 _BIN_HEADER_BYTES = 1024
@@ -70,21 +70,22 @@ def _unpadded_rows(records: Iterator[Record], column: str, context: ReadContext)
 
 
 def _refuse_masked_labels(place: Place, fields: Fields, context: ReadContext) -> None:
-    """Refuse a row whose labels keep ids out of the loss, other than its padding and the two at its ends."""
-    labels = fields.get(LABELS_COLUMN)
-    if not isinstance(labels, list | np.ndarray) or _IGNORED_LABEL not in labels:
-        return
-    mask = fields.get(MASK_COLUMN)
-    is_ignored = np.asarray(labels) == _IGNORED_LABEL
-    if mask is not None and len(mask) == len(labels):
-        is_ignored = is_ignored[np.asarray(mask, bool)]
-    if is_ignored[1:-1].any():
-        context.refuse(
-            "masked-labels",
-            f"{place}: the {LABELS_COLUMN} column keeps some ids out of the loss, but plain text trains on every id",
-            f"Pass {option('chat')} to keep the labels. If those ids are padding, mark them with an {MASK_COLUMN} "
-            "column",
-        )
+    """Refuse a row whose labels or masks keep ids out of the loss, other than its padding and the two at its ends."""
+    for column, unscored in {LABELS_COLUMN: IGNORED_LABEL, **dict.fromkeys(MASK_COLUMNS, 0)}.items():
+        values = fields.get(column)
+        if not isinstance(values, list | np.ndarray) or unscored not in values:
+            continue
+        mask = fields.get(MASK_COLUMN)
+        is_ignored = np.asarray(values) == unscored
+        if mask is not None and len(mask) == len(values):
+            is_ignored = is_ignored[np.asarray(mask, bool)]
+        if is_ignored[1:-1].any():
+            context.refuse(
+                "masked-labels",
+                f"{place}: the {column} column keeps some ids out of the loss, but plain text trains on every id",
+                f"Pass {option('chat')} to keep them out. If those ids are padding, mark them with an {MASK_COLUMN} "
+                "column",
+            )
 
 
 def read_id_file(path: Path, context: ReadContext) -> Documents:

@@ -15,8 +15,7 @@ from tinyds.core.errors import UserError, first_line
 from tinyds.core.formatting import is_unicode
 from tinyds.core.options import option
 from tinyds.preprocess.documents import MAX_RECORD_CHARACTERS, NOT_UNICODE, TOO_LARGE, Place, ReadContext
-from tinyds.preprocess.readers.columns import Record, column_by_name
-from tinyds.preprocess.readers.records import MAX_DEPTH, TOO_DEEP, is_too_deep
+from tinyds.preprocess.readers.columns import MAX_DEPTH, TOO_DEEP, Record, column_by_name, is_too_deep
 from tinyds.preprocess.readers.streams import CHUNK_BYTES, TextFile, open_bytes, open_text
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab or control character in a string has only one meaning

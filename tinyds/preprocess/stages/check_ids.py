@@ -7,7 +7,7 @@ import numpy as np
 from tinyds.core.options import option
 from tinyds.preprocess.documents import PART_LENGTH, Document
 from tinyds.preprocess.pipeline import Check
-from tinyds.tokenization.chat.conversation import LabelledIds
+from tinyds.tokenization.chat.labelled import LabelledIds
 from tinyds.tokenization.vocabulary import Vocabulary
 
 _ENOUGH_IDS = 200  # to judge an input by its statistics

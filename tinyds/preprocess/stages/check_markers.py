@@ -31,7 +31,7 @@ class MarkerCheck(Check):
 
     def see(self, document: Document) -> None:
         text = document.content
-        if document.conversation is not None or not isinstance(text, str):
+        if not isinstance(text, str):
             return
         if self._searched > _SEARCHED_IN_ALL or self._searched_in_input > _SEARCHED_IN_EACH_INPUT:
             return
@@ -74,7 +74,7 @@ class MarkerCheck(Check):
                 f"packed as ordinary text. To pack their ids instead, pass {option('parse_special_tokens')}."
             )
         unknown = [marker for marker in markers if marker not in self._special and marker not in _SEPARATOR_CODES]
-        if unknown:
+        if unknown and not self.context.settings.chat:  # whose template may yet add them to the tokenizer
             yield (
                 f"{self._first_seen_in[unknown[0]]} holds markers ({', '.join(unknown[:4])}) that are not special "
                 "tokens of this tokenizer, so they are packed as text. To give each one id, pass a "

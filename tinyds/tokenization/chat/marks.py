@@ -30,6 +30,14 @@ def count_scored(tokens: np.ndarray) -> int:
     return len(tokens) - int(np.count_nonzero(has(UNSCORED, tokens)))
 
 
+def ids_in_answers(tokens: np.ndarray) -> tuple[set[int], set[int]]:
+    """The ids that end a run of scored tokens, and those that stand earlier in one."""
+    is_scored = ~has(UNSCORED, tokens)
+    is_last = is_scored & ~np.append(is_scored[1:], False)
+    ids = ids_of(tokens)
+    return set(ids[is_last].tolist()), set(ids[is_scored & ~is_last].tolist())
+
+
 def conversations_in(tokens: np.ndarray) -> list[np.ndarray]:
     """Cut tokens that begin with a conversation into conversations, without the padding."""
     tokens = tokens[~has(PADDING, tokens)]

@@ -1,0 +1,122 @@
+"""Turns records into conversations, and refuses those that hold more than can be honoured."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from tinyds.core.options import option
+from tinyds.preprocess.documents import EMPTY, UNWANTED, Document, Documents, Place, ReadContext
+from tinyds.preprocess.readers.columns import (
+    METADATA_COLUMN,
+    TOO_DEEP,
+    Fields,
+    Record,
+    column_by_name,
+    is_too_deep,
+    listed,
+    nested_keys,
+    plain_name,
+)
+from tinyds.preprocess.readers.ids import checked_ids, vocabulary_for
+from tinyds.tokenization.chat.cells import BrokenConversation, without_blanks
+from tinyds.tokenization.chat.conversation import COLUMNS, SHARED_COLUMNS, TURN_COLUMNS, Conversation, conversation_in
+from tinyds.tokenization.chat.labelled import has_labelled_ids, labelled_ids_in
+from tinyds.tokenization.chat.turns import is_flagged_out
+from tinyds.tokenization.chat.unused import unclear_flag, unused_prose
+
+_USUAL_NAMES = {plain_name(column): column for column in COLUMNS}
+
+
+def read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
+    for place, fields in records:
+        record = _under_usual_names(fields, context)
+        if is_flagged_out(record):
+            if context.first_time(UNWANTED):
+                context.observer.note(f"skipping the records whose flag says not to train on them, as at {place}.")
+            context.cursor.skipped[UNWANTED] += 1
+            continue
+        try:
+            yield from _documents_in(place, fields, record, context)
+        except BrokenConversation as problem:
+            context.bad_record(place, f"{problem} (found: {listed(fields)})")
+        except RecursionError:  # inside a cell of JSON text, say
+            context.bad_record(place, TOO_DEEP)
+
+
+def _documents_in(place: Place, fields: Fields, record: Fields, context: ReadContext) -> Documents:
+    filled = without_blanks(record)
+    if has_labelled_ids(filled) and filled.keys().isdisjoint(TURN_COLUMNS):
+        _refuse_unclear_flags(place, record, [], context)
+        for row in labelled_ids_in(filled):
+            if len(row.ids):
+                ids = checked_ids(row.ids, vocabulary_for(place.name, context).size, str(place))
+                yield Document(ids, place, fields, conversation=row)
+            else:
+                context.cursor.skipped[EMPTY] += 1
+        return
+
+    conversation = conversation_in(record)
+    if content := _content_if_usable(place, fields, record, [conversation], context):
+        yield Document(content, place, fields, conversation=conversation)
+
+
+def _content_if_usable(
+    place: Place, fields: Fields, record: Fields, conversations: Sequence[Conversation], context: ReadContext
+) -> str | None:
+    """The messages' text, which decides a record's split and trains any tokenizer. None for a bad record."""
+    if any(is_too_deep(list(each)) for each in conversations):
+        context.bad_record(place, TOO_DEEP)
+        return None
+    if not context.is_usable(json.dumps(conversations, ensure_ascii=False, default=str), place):
+        return None
+    _refuse_unclear_flags(place, record, conversations, context)
+    _refuse_unused_prose(place, fields, conversations, context)
+    return "".join(f"{message['content']}\n" for each in conversations for message in each.messages) or "\n"
+
+
+def _refuse_unclear_flags(
+    place: Place, record: Fields, conversations: Sequence[Conversation], context: ReadContext
+) -> None:
+    for messages in [each.messages for each in conversations] or [[]]:
+        if flag := unclear_flag(record, messages):
+            context.refuse(
+                "unused-field",
+                f"{place}: {flag}, which cannot be honoured",
+                "An answer is trained on whole or not at all, and no other turn is. Write true or false, or remove it",
+            )
+
+
+def _refuse_unused_prose(
+    place: Place, fields: Fields, conversations: Sequence[Conversation], context: ReadContext
+) -> None:
+    searched = {column: value for column, value in fields.items() if not METADATA_COLUMN.fullmatch(column)}
+    column = unused_prose(searched, conversations)
+    if column is None:
+        return
+    problem = f'{place}: "{column[:60]}" holds much of the record\'s text, and is not part of its conversation'
+    if not context.settings.text_column:
+        way_out = f"Move it into a turn, or name the column of turns with {option('text_column')}"
+        context.refuse("unused-field", problem, way_out)
+    elif context.first_time("unused prose"):
+        context.observer.note(f"{problem}.")
+
+
+def chat_columns(columns: Iterable[str], context: ReadContext) -> dict[str, str]:
+    """The columns that a conversation is read from, with the usual name of each. --text-column names the turns."""
+    columns = list(columns)
+    usual = {column: _USUAL_NAMES[name] for column in columns if (name := plain_name(column)) in _USUAL_NAMES}
+    if not context.settings.text_column:
+        return usual
+    turns = column_by_name(columns, context)
+    beside = {column: name for column, name in usual.items() if name in SHARED_COLUMNS}
+    return beside | {turns: "messages"} if turns else {}
+
+
+def _under_usual_names(fields: Fields, context: ReadContext) -> Fields:
+    record = {}
+    for column, usual in chat_columns(fields, context).items():
+        value = fields[column]
+        if usual == "messages":
+            for key in nested_keys(column, context):
+                value = value.get(key) if isinstance(value, dict) else None
+        record[usual] = value
+    return record
