@@ -83,7 +83,8 @@ def _packed(folder: PackedFolder, blocks: int) -> dict[str, Any]:
         for name, split in manifest.splits.items()
     }
     decoded = [] if damage or not folder.has("train") else _decoded_blocks(folder, blocks)
-    facts = {"kind": "data", "path": str(folder.path), "chat": folder.is_chat, **manifest.model_dump()}
+    facts = {"kind": "data", "path": str(folder.path), "chat": folder.is_chat, "pairs": folder.has_pairs}
+    facts |= manifest.model_dump()
     return facts | {"splits": splits, "decoded_blocks": decoded, "damage": damage}
 
 

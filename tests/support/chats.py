@@ -52,6 +52,10 @@ def packed(folder, split="train"):
     return sorted(conversation for block in blocks_of(folder, split) for conversation in block)
 
 
+def pairs_of(folder, split="train"):
+    return [pair for block in blocks_of(folder, split) for pair in zip(block[::2], block[1::2], strict=True)]
+
+
 def summed_loss(model, ids, is_scored):
     """Of one conversation, which is run alone."""
     ids, is_scored = torch.tensor(ids), torch.tensor(is_scored[1:])

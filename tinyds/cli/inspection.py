@@ -1,12 +1,13 @@
 """Shows what `tinyds inspect` found."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
 from tinyds.core import console, formatting
 from tinyds.core.formatting import shown
 from tinyds.preprocess.display import removed_and_allowed
-from tinyds.tokenization.chat.marks import SCORED_MARKS, with_scored_text_marked
+from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, with_scored_text_marked
 
 Facts = dict[str, Any]
 _MOST_SIDE_BY_SIDE = 3
@@ -43,11 +44,16 @@ def _data(data: Facts) -> None:
     if data["chat"]:
         counts += ["scored_tokens", "padding"]
     rows = [(name, *(f"{split[count]:,}" for count in counts)) for name, split in data["splits"].items()]
-    console.show_table(("split", *(count.replace("_", " ") for count in counts)), rows)
+    headings = ["pairs" if data["pairs"] else "documents", *(count.replace("_", " ") for count in counts[1:])]
+    console.show_table(("split", *headings), rows)
     for number, parts in enumerate(data["decoded_blocks"]):
         if data["chat"]:
             console.say(f"\nblock {number}, with its scored tokens between {' and '.join(SCORED_MARKS)}", style="bold")
-            console.say(END_OF_CONVERSATION.join(with_scored_text_marked(each).rstrip("\n") for each in parts))
+            texts = [with_scored_text_marked(each).rstrip("\n") for each in parts]
+            if data["pairs"]:
+                console.say("\n".join(f"<< {side} >>\n{text}" for side, text in zip(itertools.cycle(SIDES), texts)))
+            else:
+                console.say(END_OF_CONVERSATION.join(texts))
         else:
             console.say(f"\nblock {number}", style="bold")
             console.say(END_OF_DOCUMENT.join(parts))

@@ -19,6 +19,7 @@ from tinyds.tokenization.tokenizer import TOKENIZER_CONFIG, TOKENIZER_JSON, read
 
 FORMAT_VERSION = 1  # of plain text
 CHAT_FORMAT_VERSION = 2
+PAIRS_FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 JOB_RECORD = "prep.json"
 TOKENIZER = "tokenizer"
@@ -77,6 +78,15 @@ class ChatManifest(Manifest):
     end_of_turn_ids: list[int]
 
 
+class PairManifest(ChatManifest):
+    """Its conversations come in pairs, the chosen one first, and a pair lies in one block. Its documents are pairs."""
+
+    format_version: int = PAIRS_FORMAT_VERSION
+
+
+_BY_VERSION: dict[int, type[Manifest]] = {CHAT_FORMAT_VERSION: ChatManifest, PAIRS_FORMAT_VERSION: PairManifest}
+
+
 def end_ids(manifest: Manifest) -> list[int]:
     """The ids with which a model that is trained on the data ends what it writes."""
     end_of_turn_ids = manifest.end_of_turn_ids if isinstance(manifest, ChatManifest) else []
@@ -103,13 +113,13 @@ def read_manifest(folder: Path) -> Manifest:
         )
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields["format_version"]) > CHAT_FORMAT_VERSION:
+        if (version := fields["format_version"]) > PAIRS_FORMAT_VERSION:
             raise UserError(
-                f"{folder} is packed in format {version}, and this tinyds reads up to {CHAT_FORMAT_VERSION}. "
+                f"{folder} is packed in format {version}, and this tinyds reads up to {PAIRS_FORMAT_VERSION}. "
                 "Upgrade tinyds."
             )
         fields = migrations.upgrade_manifest(fields, folder / JOB_RECORD)
-        return (ChatManifest if version == CHAT_FORMAT_VERSION else Manifest).model_validate(fields)
+        return _BY_VERSION.get(version, Manifest).model_validate(fields)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is damaged, or is not ours ({first_line(error)}). Run prep again.") from error
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tinyds.core.errors import UserError
 from tinyds.core.files import inside
-from tinyds.data.manifest import TOKENIZER, ChatManifest, ChatSplit, check_metadata, read_manifest
+from tinyds.data.manifest import TOKENIZER, ChatManifest, ChatSplit, PairManifest, check_metadata, read_manifest
 from tinyds.data.shard_file import WAY_OUT, ShardFile
 from tinyds.data.stored import StoredShard, fetch_metadata, fetch_shards
 from tinyds.storage.urls import storage_url
@@ -33,7 +33,8 @@ class PackedFolder:
             functools.partial(StoredShard, self.mirror) if self.mirror else functools.partial(ShardFile, self.path)
         )
         self.manifest = read_manifest(self.path)
-        self.is_chat = isinstance(self.manifest, ChatManifest)
+        self.is_chat = isinstance(self.manifest, ChatManifest)  # which pairs are too
+        self.has_pairs = isinstance(self.manifest, PairManifest)
         self.tokenizer_path = inside(self.path, TOKENIZER)
         self.shards = {
             name: [shard_file(shard, self.manifest.dtype) for shard in split.shards]
@@ -83,6 +84,7 @@ class TokenStream:
         self.split = split
         counts = folder.manifest.splits[split]
         self.bytes = counts.bytes
+        self.documents = counts.documents
         self.scored_tokens = counts.scored_tokens if isinstance(counts, ChatSplit) else counts.tokens - 1
         self.shards = folder.shards[split]
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in self.shards)]

@@ -15,9 +15,9 @@ from tinyds.core.allow import Guard
 from tinyds.core.console import console, say, show_facts, show_table, warn
 from tinyds.core.files import inside
 from tinyds.core.formatting import counted, duration, size
-from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest
+from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest, PairManifest
 from tinyds.preprocess.job import PrepResult
-from tinyds.tokenization.chat.marks import SCORED_MARKS, decoded_conversations, with_scored_text_marked
+from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, decoded_conversations, with_scored_text_marked
 
 _SECONDS_BETWEEN_LINES = 10
 _EXCERPT_CHARACTERS = 300
@@ -93,11 +93,12 @@ def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
             ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
             ("skipped", ", ".join(counted(n, kind) for kind, n in result.skipped.items()) or "nothing"),
             *removed_and_allowed(manifest.removed, manifest.allowed),
-            ("excerpt", _excerpt(result.folder, manifest).replace("\n", "\\n")),
+            *((label, text.replace("\n", "\\n")) for label, text in _excerpts(result.folder, manifest).items()),
         ]
     )
     if isinstance(manifest, ChatManifest):
-        say(f"The model is trained to write what stands between {' and '.join(SCORED_MARKS)}.")
+        verb = "compare" if isinstance(manifest, PairManifest) else "write"
+        say(f"The model is trained to {verb} what stands between {' and '.join(SCORED_MARKS)}.")
 
 
 def removed_and_allowed(removed: dict[str, int], allowed: list[str]) -> list[tuple[str, str]]:
@@ -135,17 +136,21 @@ def _show_chat_splits(manifest: ChatManifest) -> None:
         )
         for name, split in manifest.splits.items()
     )
-    show_table(("split", "conversations", "tokens", f"blocks of {manifest.block_size}", "scored", "padding"), rows)
+    unit = "pairs" if isinstance(manifest, PairManifest) else "conversations"
+    show_table(("split", unit, "tokens", f"blocks of {manifest.block_size}", "scored", "padding"), rows)
 
 
-def _excerpt(folder: Path, manifest: Manifest) -> str:
+def _excerpts(folder: Path, manifest: Manifest) -> dict[str, str]:
     """Read the first ids of the training split back from `folder`, and decode them with its own tokenizer."""
-    shard = manifest.splits["train"].shards[0]
-    ids = np.load(inside(folder, shard.file), mmap_mode="r")[: 4 * _EXCERPT_CHARACTERS]
+    shard = np.load(inside(folder, manifest.splits["train"].shards[0].file), mmap_mode="r")
     tokenizer = Tokenizer.from_str((folder / TOKENIZER / "tokenizer.json").read_text(encoding="utf-8"))
-    if isinstance(manifest, ChatManifest):  # the first is the longest, so the shortest near it shows more
-        ids = np.load(inside(folder, shard.file), mmap_mode="r")[: 4 * manifest.block_size]
-        text = min(map(with_scored_text_marked, decoded_conversations(ids, tokenizer)), key=len)
-        return text if len(text) <= _EXCERPT_CHARACTERS else f"...{text[-_EXCERPT_CHARACTERS:]}"
-    text = tokenizer.decode(ids.tolist(), skip_special_tokens=False)
-    return text if len(text) <= _EXCERPT_CHARACTERS else f"{text[:_EXCERPT_CHARACTERS]}..."
+    if not isinstance(manifest, ChatManifest):
+        text = tokenizer.decode(shard[: 4 * _EXCERPT_CHARACTERS].tolist(), skip_special_tokens=False)
+        return {"excerpt": text if len(text) <= _EXCERPT_CHARACTERS else f"{text[:_EXCERPT_CHARACTERS]}..."}
+
+    labels = SIDES if isinstance(manifest, PairManifest) else ("excerpt",)
+    texts = list(map(with_scored_text_marked, decoded_conversations(shard[: 4 * manifest.block_size], tokenizer)))
+    documents = [texts[start : start + len(labels)] for start in range(0, len(texts), len(labels))]
+    shortest = min(documents, key=lambda sides: sum(map(len, sides)))  # the first is the longest, and shows less
+    ends = (text if len(text) <= _EXCERPT_CHARACTERS else f"...{text[-_EXCERPT_CHARACTERS:]}" for text in shortest)
+    return dict(zip(labels, ends, strict=True))

@@ -16,6 +16,7 @@ from tinyds.core.options import option
 from tinyds.preprocess.settings import PrepSettings
 from tinyds.tokenization.chat.conversation import Conversation
 from tinyds.tokenization.chat.labelled import LabelledIds
+from tinyds.tokenization.chat.pairs import Pair
 from tinyds.tokenization.vocabulary import Vocabulary
 
 PART_LENGTH = 1 << 20  # in characters or ids
@@ -48,7 +49,7 @@ class Document:
     first: bool = True  # the document begins here
     last: bool = True  # the document ends here
     packed: bool = False  # ids that carry their own separators, and get no EOS
-    conversation: Conversation | LabelledIds | None = None  # with --chat, what is packed in place of `content`
+    conversation: Conversation | LabelledIds | Pair | None = None  # which is then packed in place of `content`
     split: str = "train"
 
 

@@ -65,6 +65,7 @@ class StagingState(BaseModel):
     block_size: int = 0  # which grows to fit conversations. 0 if an earlier release began the job
     splits: dict[str, Split | ChatSplit] = {}
     skipped: Counter[str] = Counter()  # conversations, which are passed over only once they are encoded
+    text_pairs_are_plain: bool | None = None  # or else are exchanges. None until the first have been seen
     ids_ending_answers: set[int] = set()  # of the added tokens
     ids_inside_answers: set[int] = set()
     allowed: set[str] = set()  # the refusals that were lifted, which a resumed job may not meet again

@@ -18,6 +18,7 @@ from tinyds.preprocess.documents import Cursor, Input, ReadContext
 from tinyds.preprocess.encoders.base import Encoder
 from tinyds.preprocess.encoders.chat import BlockTooSmall, ConversationEncoder
 from tinyds.preprocess.encoders.fast import FastEncoderDiffers
+from tinyds.preprocess.encoders.pairs import PairEncoder
 from tinyds.preprocess.encoders.text import TextEncoder
 from tinyds.preprocess.folder import OutputFolder, StagingState
 from tinyds.preprocess.pipeline import SPLITS, Pipeline, Stage
@@ -58,7 +59,7 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
         request = parse_request(settings.tokenizer_name)
         vocabulary = None if request else load_vocabulary(settings.tokenizer_name, observer.note)
         template = asked_template(settings.chat_template)
-        largest_block = _largest_block(settings) if settings.chat and vocabulary else settings.block_size
+        largest_block = _largest_block(settings) if settings.packs_conversations and vocabulary else settings.block_size
         if largest_block < settings.block_size:
             observer.note(
                 f"the blocks hold {largest_block:,} tokens, which is the context of {settings.tokenizer_name}."
@@ -66,7 +67,7 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             settings = settings.model_copy(update={"block_size": largest_block})
         own_template = vocabulary.chat_template if vocabulary else None
         job = describe_job(settings, inputs, vocabulary, template or own_template)
-        if settings.chat:
+        if settings.packs_conversations:
             job["context"] = str(largest_block)
         with folder.locked():
             earlier = None if settings.overwrite else folder.packed_by_earlier_rules(job)
@@ -86,8 +87,9 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             if settings.parse_special_tokens:
                 vocabulary.parse_special_tokens()
             encoder: Encoder[Any] = TextEncoder(vocabulary, observer)
-            if settings.chat:
-                encoder = ConversationEncoder(vocabulary, template, ReadContext(settings, observer), largest_block)
+            if settings.packs_conversations:
+                kind = PairEncoder if settings.preferences else ConversationEncoder
+                encoder = kind(vocabulary, template, ReadContext(settings, observer), largest_block)
 
             packing = _Packing(pipeline, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
             manifest, skipped = packing.run()
@@ -157,7 +159,7 @@ class _Packing:
 
     def _is_plain_text_as_read(self, end: Cursor) -> bool:
         """Whether the input is one that every release packs alike: see `migrations.upgrade_staging_state`."""
-        is_plain_text = not self.pipeline.settings.chat and "ids" not in end.seen
+        is_plain_text = not self.pipeline.settings.packs_conversations and "ids" not in end.seen
         return is_plain_text and not end.removed and not self.pipeline.prepared[Holdout].spares_outsized
 
     def _state_so_far(self) -> StagingState:
@@ -219,7 +221,7 @@ def describe_job(
     left_out = {"sources", "out", "tokenizer", "workers", "overwrite", "allow", *given_as_sources}
     options = settings.model_dump(include=_ALWAYS_DIGESTED, exclude=left_out)
     options |= settings.model_dump(exclude=left_out, exclude_defaults=True)
-    if settings.chat:
+    if settings.packs_conversations:
         options["chat_template"] = template
     if stages := [stage.__name__ for stage in _stages_for(settings) if stage.__name__ not in _NEVER_DIGESTED]:
         options["stages"] = stages

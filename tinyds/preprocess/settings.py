@@ -51,7 +51,14 @@ class PrepSettings(BaseModel):
             "T",
         ),
     ] = None
-    block_size: Annotated[PositiveInt, Flag("tokens in a block, and training's default sequence length", "N")] = 1024
+    block_size: Annotated[
+        PositiveInt,
+        Flag(
+            "tokens in a block, and training's default sequence length. Unless it is stated, a block of conversations "
+            "fits the longest, up to the model's context",
+            "N",
+        ),
+    ] = 1024
     validation: Annotated[
         float | str | None,
         Flag(
@@ -92,6 +99,7 @@ class PrepSettings(BaseModel):
         Flag("pack the text of a special token, such as <|im_start|>, as that token's id (default: as ordinary text)"),
     ] = False
     chat: Annotated[bool, Flag("pack conversations, to train on the assistant's answers alone")] = False
+    preferences: Annotated[bool, Flag("pack pairs of a chosen and a rejected answer, for DPO")] = False
     chat_template: Annotated[
         str | None,
         Flag("a Jinja file, a template's text, or chatml (default: the tokenizer's own, or else chatml)", "T"),
@@ -172,11 +180,18 @@ class PrepSettings(BaseModel):
 
     @model_validator(mode="after")
     def _chat_has_what_it_needs(self) -> "PrepSettings":
-        if self.chat_template is not None and not self.chat:
+        if self.chat_template is not None and not self.packs_conversations:
             raise UserError(f"{option('chat_template')} is for conversations. Add {option('chat')} as well.")
         if self.chat and not self.sources:
             raise UserError(f"{option('chat')} needs a source of conversations, such as chats.jsonl.")
+        if self.preferences and not self.sources:
+            raise UserError(f"{option('preferences')} needs a source of pairs, such as pairs.jsonl.")
         return self
+
+    @property
+    def packs_conversations(self) -> bool:
+        """Alone, or in pairs."""
+        return self.chat or self.preferences
 
     @property
     def tokenizer_name(self) -> str:

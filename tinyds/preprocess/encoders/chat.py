@@ -22,12 +22,12 @@ from tinyds.tokenization.chat.cells import BrokenConversation
 from tinyds.tokenization.chat.conversation import Conversation, has_answer
 from tinyds.tokenization.chat.encoding import ChatEncoder, TooLong, marked
 from tinyds.tokenization.chat.labelled import LabelledIds
+from tinyds.tokenization.chat.pairs import Pair
 from tinyds.tokenization.chat.rendering import Transcript
 from tinyds.tokenization.chat.template import ChatTemplate, with_template
 from tinyds.tokenization.tokenizer import open_tokenizer
 from tinyds.tokenization.vocabulary import Vocabulary
 
-NO_ANSWER = "unanswered conversation"
 _MAX_SKIPPED_SHARE = 0.1
 _CANDIDATES = 512  # how many conversations are considered for the rest of a block
 
@@ -36,7 +36,7 @@ class Chat(NamedTuple):
     split: str
     content: str | np.ndarray
     place: Place
-    conversation: Conversation | LabelledIds
+    conversation: Conversation | LabelledIds | Pair
 
 
 class BlockTooSmall(Exception):
@@ -58,7 +58,7 @@ class ConversationEncoder(Encoder[Chat]):
     split_class = ChatSplit
     batch_characters = 1 << 20
     batch_items = 1 << 12
-    too_long = "overlong conversation"
+    unit = "conversation"
     _state: StagingState  # of the pass that is under way
 
     def __init__(
@@ -69,6 +69,8 @@ class ConversationEncoder(Encoder[Chat]):
         self._template = template
         self._context = context
         self._largest_block = largest_block
+        self._too_long = f"overlong {self.unit}"
+        self._unanswered = f"unanswered {self.unit}"
         self._needs_template = bool(template or vocabulary.chat_template)
         # No text that is longer than this can fit in a block, so such a one need not be encoded.
         self._max_characters = largest_block * max(map(len, vocabulary.tokenizer.get_vocab()))
@@ -102,8 +104,11 @@ class ConversationEncoder(Encoder[Chat]):
     def items(self, documents: Documents) -> Iterator[Chat]:
         for document in documents:
             assert document.conversation is not None
-            self._needs_template |= not isinstance(document.conversation, LabelledIds)
+            self._needs_template |= self._takes_a_template(document.conversation)
             yield Chat(document.split, document.content, document.place, document.conversation)
+
+    def _takes_a_template(self, record: Any) -> bool:
+        return not isinstance(record, LabelledIds)
 
     def encode(self, batches: Iterable[list[Chat]], state: StagingState) -> Iterator[EncodedBatch]:
         splits = cast(dict[str, ChatSplit], state.splits)
@@ -145,7 +150,7 @@ class ConversationEncoder(Encoder[Chat]):
             documents = self._documents_of(encoded)
             length = max(map(len, documents), default=0)
             if length > self._largest_block:
-                self._skip(self.too_long, encoded.chat, f"has {length:,} tokens")
+                self._skip(self._too_long, encoded.chat, f"has {length:,} tokens")
             elif documents:
                 usable += documents
                 totals.documents += len(documents)
@@ -161,21 +166,20 @@ class ConversationEncoder(Encoder[Chat]):
         """The runs of tokens that must each lie within one block."""
         documents = [tokens for tokens in encoded.sequences if marks.count_scored(tokens)]
         if not documents:
-            self._skip(NO_ANSWER, encoded.chat, "has nothing to train on")
+            self._skip(self._unanswered, encoded.chat, "has nothing to train on")
         return documents
 
     def _encoded(self, chats: list[Chat]) -> Iterator[Encoded]:
         """The texts are tokenized together, which uses every core."""
         rendered: list[tuple[Chat, list[Transcript]]] = []
         for chat in chats:
-            if ready := self._without_a_template(chat):
-                yield ready
-                continue
             try:
-                if transcripts := self._transcripts(chat):
+                if ready := self._without_a_template(chat):
+                    yield ready
+                elif transcripts := self._transcripts(chat):
                     rendered.append((chat, transcripts))
             except TooLong as size:
-                self._skip(self.too_long, chat, str(size))
+                self._skip(self._too_long, chat, str(size))
             except BrokenConversation as problem:
                 self._context.bad_record(chat.place, str(problem))
         if not rendered:
@@ -199,7 +203,7 @@ class ConversationEncoder(Encoder[Chat]):
     def _transcripts(self, chat: Chat) -> list[Transcript]:
         assert isinstance(chat.conversation, Conversation)
         if not has_answer(chat.conversation.messages):
-            self._skip(NO_ANSWER, chat, "has no text from the assistant")
+            self._skip(self._unanswered, chat, "has no text from the assistant")
             return []
         transcripts = self._rendered(chat.conversation, chat.place)
         if len(transcripts) > 1 and self._context.first_time("several transcripts"):
@@ -233,26 +237,29 @@ class ConversationEncoder(Encoder[Chat]):
         """Refuse if much of the input was left out, or if no training data is left."""
         skipped = self._context.cursor.skipped
         total = skipped.total() + sum(split.documents for split in splits.values())
-        reasons = {
-            self.too_long: (
-                f"are longer than a block of {self._largest_block:,} tokens",
-                f"Raise {option('block_size')}, up to the model's context",
-            ),
-            NO_ANSWER: ("have no answer to train on", "Check the roles, or the column of the answers"),
-            BAD_RECORD: ("cannot be rendered", f"Run without {option('skip_bad_records')} to see why"),
-        }
-        if not is_much(skipped[BAD_RECORD], skipped[BAD_RECORD] / total):
-            del reasons[BAD_RECORD]
         problems = [
-            (f"{skipped[kind]:,} of {total:,} conversations {reason}", way_out)
-            for kind, (reason, way_out) in reasons.items()
-            if skipped[kind] > _MAX_SKIPPED_SHARE * total
+            (f"{skipped[kind]:,} of {total:,} {self.unit}s {reason}", way_out)
+            for kind, (reason, way_out) in self._reasons_to_skip().items()
+            if self._is_too_many(kind, total)
         ]
         if not splits["train"].tokens:
             sentences = [f"{problem}. {way_out}." for problem, way_out in problems]
-            raise UserError(" ".join(["no conversation is left to train on:", *sentences]))
+            raise UserError(" ".join([f"no {self.unit} is left to train on:", *sentences]))
         for problem, way_out in problems:
             self._context.refuse("much-skipped", problem, way_out)
+
+    def _reasons_to_skip(self) -> dict[str, tuple[str, str]]:
+        """Each in words, with its remedy."""
+        too_long = f"are longer than a block of {self._largest_block:,} tokens"
+        return {
+            self._too_long: (too_long, f"Raise {option('block_size')}, up to the model's context"),
+            self._unanswered: ("have no answer to train on", "Check the roles, or the column of the answers"),
+            BAD_RECORD: ("cannot be rendered", f"Run without {option('skip_bad_records')} to see why"),
+        }
+
+    def _is_too_many(self, kind: str, total: int) -> bool:
+        skipped = self._context.cursor.skipped[kind]
+        return is_much(skipped, skipped / total) if kind == BAD_RECORD else skipped > _MAX_SKIPPED_SHARE * total
 
 
 def in_blocks(conversations: list[np.ndarray], block_size: int, written: int, pad_id: int) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Turns records into conversations, and refuses those that hold more than can be honoured."""
+"""Turns records into conversations or pairs, and refuses those that hold more than can be honoured."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,10 +20,11 @@ from tinyds.preprocess.readers.ids import checked_ids, vocabulary_for
 from tinyds.tokenization.chat.cells import BrokenConversation, without_blanks
 from tinyds.tokenization.chat.conversation import COLUMNS, SHARED_COLUMNS, TURN_COLUMNS, Conversation, conversation_in
 from tinyds.tokenization.chat.labelled import has_labelled_ids, labelled_ids_in
+from tinyds.tokenization.chat.pairs import PAIR_COLUMNS, pair_in
 from tinyds.tokenization.chat.turns import is_flagged_out
 from tinyds.tokenization.chat.unused import unclear_flag, unused_prose
 
-_USUAL_NAMES = {plain_name(column): column for column in COLUMNS}
+_USUAL_NAMES = {plain_name(column): column for column in (*COLUMNS, *PAIR_COLUMNS)}
 
 
 def read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
@@ -43,6 +44,12 @@ def read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
 
 
 def _documents_in(place: Place, fields: Fields, record: Fields, context: ReadContext) -> Documents:
+    if context.settings.preferences:
+        pair = pair_in(record)
+        if content := _content_if_usable(place, fields, record, [pair.chosen, pair.rejected], context):
+            yield Document(content, place, fields, conversation=pair)
+        return
+
     filled = without_blanks(record)
     if has_labelled_ids(filled) and filled.keys().isdisjoint(TURN_COLUMNS):
         _refuse_unclear_flags(place, record, [], context)
@@ -107,7 +114,7 @@ def chat_columns(columns: Iterable[str], context: ReadContext) -> dict[str, str]
     if not context.settings.text_column:
         return usual
     turns = column_by_name(columns, context)
-    beside = {column: name for column, name in usual.items() if name in SHARED_COLUMNS}
+    beside = {column: name for column, name in usual.items() if name in (*SHARED_COLUMNS, *PAIR_COLUMNS)}
     return beside | {turns: "messages"} if turns else {}
 
 

@@ -76,7 +76,7 @@ def batch_records(
         names = _needed(column, batch.schema, context)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
             columns = [_cells(batch[each].slice(start, _BATCH_ROWS)) for each in names]
-            if context.settings.chat:
+            if context.settings.packs_conversations:
                 types = (batch.schema.field(each).type for each in names)
                 columns = [map(partial(_as_written, each), cells) for each, cells in zip(types, columns, strict=True)]
             for cells in zip(*columns, strict=True):

@@ -11,6 +11,7 @@ from tinyds.core.errors import UserError
 from tinyds.core.options import option
 from tinyds.preprocess.documents import Place, ReadContext
 from tinyds.tokenization.chat.conversation import LAYOUTS, LEADING_COLUMNS
+from tinyds.tokenization.chat.pairs import PAIR_COLUMNS, PAIR_LAYOUTS
 
 TEXT_COLUMNS = ("text", "content", "rawcontent", "document", "body", "story", "article", "sentence", "code")
 ID_COLUMN = "input_ids"
@@ -42,6 +43,8 @@ def column_by_name(columns: Iterable[str], context: ReadContext) -> str | None:
         return asked
     if asked:
         wanted = [asked, asked.partition(".")[0]]
+    elif context.settings.preferences:
+        wanted = list(PAIR_COLUMNS)
     elif context.settings.chat:
         wanted = list(LEADING_COLUMNS)
     elif context.vocabulary:  # ids are usable only with a named tokenizer, and then they come first
@@ -86,13 +89,21 @@ def choose_column(place: str, holds_strings: dict[str, bool], sample: list[Field
     found = listed(holds_strings)
     strings = [column for column, is_text in holds_strings.items() if is_text]
     column = column_by_name(holds_strings, context)
+    if context.settings.preferences and not (column or asked):
+        raise UserError(f"{place}: no pairs (found: {found}). {option('preferences')} reads {PAIR_LAYOUTS}.")
+    has_pairs = {"chosen", "rejected"} <= set(map(plain_name, holds_strings))
+    if has_pairs and not (asked or context.settings.preferences) and (context.settings.chat or column is None):
+        raise UserError(
+            f"{place} holds pairs of a chosen and a rejected answer. Pass {option('preferences')} to pack them for "
+            f"DPO, or name the one column to read with {option('text_column')}."
+        )
     if context.settings.chat and not (column or asked):
         raise UserError(
             f"{place}: no conversations (found: {found}). {option('chat')} reads {LAYOUTS}. If the turns are in "
             f"another column, name it with {option('text_column')}."
         )
     if column is not None:
-        if context.settings.chat:
+        if context.settings.packs_conversations:
             return column
         if column != ID_COLUMN:
             _check_share_of_text(place, (column, *nested_keys(column, context)), sample, context)

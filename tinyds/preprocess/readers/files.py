@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from tinyds.core.errors import UserError
-from tinyds.core.options import option
 from tinyds.preprocess.documents import Documents, ReadContext
 from tinyds.preprocess.readers.columns import column_by_name
 from tinyds.preprocess.readers.csv_file import read_csv
@@ -94,9 +93,9 @@ def _refuse_other_tools_shards(path: Path) -> None:
 
 
 def _refuse_for_chat(path: Path, context: ReadContext) -> None:
-    if context.settings.chat:
+    if context.settings.packs_conversations:
         raise UserError(
-            f"{path} has no records, so {option('chat')} cannot read conversations from it. Give JSONL, JSON, CSV, "
+            f"{path} has no records, so conversations and pairs cannot be read from it. Give JSONL, JSON, CSV, "
             "Parquet or Arrow. To mix chats with plain text, pack each on its own, and name both folders in "
             "data.path."
         )

@@ -216,7 +216,7 @@ def _list_of_records(path: Path, context: ReadContext) -> str | None:
     with_text = [key for key in lists if column_by_name(members[key].keys, context) is not None]
     named = column_by_name(members, context)
     if named is not None:
-        holds_turns = context.settings.chat and named not in with_text
+        holds_turns = context.settings.packs_conversations and named not in with_text
         return named if named in lists and not holds_turns else None
     if len(with_text) > 1:
         first, second = with_text[:2]

@@ -28,7 +28,7 @@ def columns_needed(column: str, columns: Iterable[str], with_text: Iterable[str]
     columns = list(columns)
     if context.needs_all_fields:
         return columns
-    if context.settings.chat:  # whose other columns are searched for prose that would be lost
+    if context.settings.packs_conversations:  # whose other columns are searched for prose that would be lost
         wanted = {*chat_columns(columns, context), *with_text}
     elif column == ID_COLUMN:
         wanted = {column, MASK_COLUMN, LABELS_COLUMN, *MASK_COLUMNS}
@@ -50,7 +50,7 @@ def read_records(source: str, records: Iterator[Record], context: ReadContext, c
         first_place, _ = head[0]
         column = choose_column(first_place.name, holds_strings, [fields for _, fields in head], context)
     records = itertools.chain(head, records)
-    if context.settings.chat:
+    if context.settings.packs_conversations:
         yield from read_chats(records, context)
     elif _holds_ids(column, head):
         yield from read_id_rows(source, records, column, context)

@@ -74,7 +74,9 @@ class MarkerCheck(Check):
                 f"packed as ordinary text. To pack their ids instead, pass {option('parse_special_tokens')}."
             )
         unknown = [marker for marker in markers if marker not in self._special and marker not in _SEPARATOR_CODES]
-        if unknown and not self.context.settings.chat:  # whose template may yet add them to the tokenizer
+        if (
+            unknown and not self.context.settings.packs_conversations
+        ):  # whose template may yet add them to the tokenizer
             yield (
                 f"{self._first_seen_in[unknown[0]]} holds markers ({', '.join(unknown[:4])}) that are not special "
                 "tokens of this tokenizer, so they are packed as text. To give each one id, pass a "

@@ -51,7 +51,9 @@ class Allotment:
 
     def __init__(self, upstream: Pipeline) -> None:
         self._observer = upstream.observer
-        self._may_cut = not upstream.settings.chat  # a corpus that has no document to spare gives the end of one
+        self._may_cut = (
+            not upstream.settings.packs_conversations
+        )  # a corpus that has no document to spare gives the end of one
         self.shares = _shares_asked_for(upstream)
         self.spares_outsized = False  # whether some documents were too long to count towards a share
         lengths = _survey(upstream.training_documents(upstream.begin_pass("Surveying"))) if self.shares else {}

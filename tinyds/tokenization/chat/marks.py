@@ -16,6 +16,7 @@ PADDING = 1 << 29  # fills what whole conversations leave of a block. It is also
 ID_BITS = PADDING - 1
 
 SCORED_MARKS = ("⟦", "⟧")
+SIDES = ("chosen", "rejected")  # of a pair, in the order in which they are stored
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:

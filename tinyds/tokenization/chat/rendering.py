@@ -13,7 +13,7 @@ import inspect
 import json
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -144,7 +144,7 @@ class Renderer:
         *earlier, answer = conversation.messages[: index + 1]
         answered = text_of(*earlier, answer)
         if not earlier:  # no template gives a prompt for an empty conversation
-            start = _shared_length(answered, text_of(_ANSWER))
+            start = shared_length(answered, text_of(_ANSWER))
             return _Turn(answered[:start], answered[start:])
         prompt = text_of(*earlier, prompting=True)
         if answered.startswith(prompt):
@@ -154,7 +154,7 @@ class Renderer:
         earlier[-1] = _with_stand_in(earlier[-1])
         prompts_end = text_of(*earlier, prompting=True).rpartition(_STAND_IN)[2]
         answers_end = text_of(*earlier, answer).split(_STAND_IN, 1)[-1]
-        shared = _shared_length(prompts_end, answers_end)
+        shared = shared_length(prompts_end, answers_end)
         if half_a_tag := re.search(r"<[^<>\s]*\Z", prompts_end[:shared]):  # <think> and </think> begin alike
             shared = half_a_tag.start()
         unused_opening = prompts_end[shared:]
@@ -225,7 +225,7 @@ class Renderer:
         reasoned = _ANSWER | dict.fromkeys(self._reasoning_keys[:1], "Hello.")
         opening = self._untrimmed_turn(Conversation([_QUESTION, reasoned]), 1).written.rpartition(_STAND_IN)[0]
         before_a_question = self.text(Conversation([_QUESTION, _ANSWER, _QUESTION])).rpartition(_STAND_IN)[2]
-        after_every_answer = self._closing[: _shared_length(self._closing, before_a_question)]
+        after_every_answer = self._closing[: shared_length(self._closing, before_a_question)]
 
         def rank(token: Any) -> tuple[Any, ...]:
             name = token.content
@@ -310,7 +310,7 @@ def _has_words_of(part: str, text: str) -> bool:
     return True
 
 
-def _shared_length(first: str, second: str) -> int:
-    """How many characters two texts begin with in common."""
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items two texts or lists begin with in common."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
