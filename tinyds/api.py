@@ -227,6 +227,7 @@ def evaluate(
     """Score a model in fp32 on every token of a packed split but the first, or on tasks.
 
     Returns `loss`, `perplexity`, `bits_per_byte` and `tokens`, with the `model`, `split` and `seq_len` that were used.
+    A DPO run's pairs give its own loss and rewards.
     The split is `validation` by default. `tasks` are files or names, and their results are under `tasks`, by name. With
     them, packed data is scored only if `data` or `split` is given.
     With `best`, a run stands for its checkpoint with the lowest validation loss.

@@ -32,6 +32,8 @@ LATER_SETTINGS = {
     "loss.teacher": None,
     "loss.temperature": None,
     "loss.alpha": None,
+    "loss.beta": None,
+    "loss.reference": None,
     "model.freeze": [],
     "lora.rank": None,
     "lora.alpha": 8.0,

@@ -87,7 +87,7 @@ def test_a_resume_without_the_preset_does_not_cost_the_run_the_presets_values(da
     tinyds.train(chosen | {"training.stop_at_step": 1}, config="chat")
     tinyds.train(chosen | {"training.stop_at_step": 2})
     values = planned(cli, "--config", "chat", *words(chosen))
-    assert (values["learning_rate"], values["weight_decay"], values["min_lr_ratio"]) == (1e-3, 0, 0.1)
+    assert (values["learning_rate"], values["weight_decay"], values["min_lr_ratio"]) == (4e-3, 0, 0.1)
 
 
 @pytest.mark.parametrize("more", [["training.optim=adamw"], ["--config", "chat"], ["model.depth=4"]])

@@ -5,7 +5,7 @@ import argparse
 from tinyds import api
 from tinyds.cli import options
 from tinyds.core import console, formatting
-from tinyds.tracking.evaluation import show_tasks
+from tinyds.tracking.evaluation import reward_figures, show_tasks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,11 @@ def run(args: argparse.Namespace) -> None:
         facts += [
             ("data", f"{results['tokens']:,} {results['split']} tokens, in sequences of {results['seq_len']:,}"),
             ("loss", f"{results['loss']:.4f}"),
+        ]
+    if "pairs" in results:
+        facts += [("rewards", "  ".join(reward_figures(results, ""))), ("reference", results["reference"])]
+    elif "loss" in results:
+        facts += [
             ("perplexity", formatting.perplexity(results["perplexity"])),
             ("bits per byte", f"{results['bits_per_byte']:.4f}"),
         ]

@@ -25,6 +25,7 @@ TEXT_KEYS = {
     "lora.target_modules": "[",
     "loss.type": None,
     "loss.teacher": None,
+    "loss.reference": None,
     "training.optim": None,
     "training.lr_scheduler_type": None,
     "data.path": "{",

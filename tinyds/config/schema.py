@@ -185,7 +185,7 @@ class DataSettings(_Section):
 class LossSettings(_Section):
     model_config = ConfigDict(extra="allow")  # the rest are the loss's own arguments; planning/loss.py checks them
 
-    type: Annotated[Literal["cross_entropy", "distill"], *_OrOwnCode] = "cross_entropy"
+    type: Annotated[Literal["cross_entropy", "distill", "dpo"], *_OrOwnCode] = "cross_entropy"
     """What training minimizes, or your own as FILE.py:NAME. Other loss keys are its arguments."""
     z_loss: NonNegative = 0.0
     """The weight of a z-loss, the mean squared log-partition, which keeps the logits small. PaLM used 1e-4."""
@@ -195,6 +195,10 @@ class LossSettings(_Section):
     """For distill, both models' logits are divided by this, T. Unset: 1."""
     alpha: NonNegative | None = None
     """distill minimizes alpha x T^2 x KL(teacher, student) + (1 - alpha) x cross-entropy. Unset: 1."""
+    beta: Positive | None = None
+    """For dpo, the scale of the rewards. A higher one keeps the model nearer to its reference. Unset: 0.1."""
+    reference: Location | None = None
+    """The frozen model that dpo compares with. Unset: model.pretrained."""
 
 
 class _LengthAndBatchSettings(_Section):

@@ -130,6 +130,8 @@ class ReplicatedEngine(_NativeEngine):
             return contextlib.nullcontext()
         fused_head = model.adapter.head if model.head else None  # the loss casts that one
         modules = [module for module in self._runner.model.modules() if module is not fused_head]
+        if self.rules.loss.has_reference and model.teacher and model.teacher.adapter.is_stock:
+            modules += [module for module in model.teacher.adapter.module.modules() if isinstance(module, nn.Embedding)]
         # Embeddings in bf16 put the whole residual stream in it, as on the sharded engines. fp16's range is too narrow
         # for that, and a CPU would add their gradients up in 16 bits.
         return weights_cast(
@@ -231,14 +233,17 @@ def _kept_in_16_bits(model: LanguageModel, rules: StepRules) -> set[torch.Tensor
     """The weights of a stock base or teacher that need no fp32 copy, since they are neither trained nor saved.
 
     In bf16 those include the embeddings and the norms, which puts the residual stream in it, as on the sharded engines.
+    A reference has its stream in the precision of the model's, so that the two round alike and rewards start at 0.
     """
     chosen: set[torch.Tensor] = set()
-    for adapter in filter(lambda adapter: adapter.is_stock, model.adapters):
+    has_bf16_stream = False
+    for adapter in filter(lambda adapter: adapter.is_stock, reversed(model.adapters)):
         named = adapter.module.named_parameters()
         unsaved = {parameter for name, parameter in named if adapter is not model.adapter or name in rules.in_base}
         modules = list(adapter.module.modules())
         embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-        has_bf16_stream = rules.settings.precision == "bf16" and embeddings <= unsaved
+        if adapter is model.adapter or not rules.loss.has_reference:
+            has_bf16_stream = rules.settings.precision == "bf16" and embeddings <= unsaved
         for module in modules:
             parameters = dict(module.named_parameters(recurse=False))
             is_in_the_stream = isinstance(module, nn.Embedding) or type(module).__name__.endswith("Norm")

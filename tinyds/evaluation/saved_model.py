@@ -17,6 +17,8 @@ from tinyds.engines.runner import Inference, Runner
 from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
+from tinyds.losses.base import Loss
+from tinyds.losses.dpo import DirectPreference
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import ModelConfig, context_of
 from tinyds.models.folder import SavedModel, open_model
@@ -49,25 +51,57 @@ def score_model(
     source = locate_model(model, best)
     tasks = read_tasks(task_sources)
     saved = open_model(source, trust_remote_code, guard)
-    traits = saved.traits()
-    attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
-    fuse_gelu(saved.model)
-    saved.model.move_attributes(world.device)
-    inference = Inference(Runner(LanguageModel(saved.model, traits, attention)).to(world.device), world)
+    language_model = _ready(saved, world)
+    traits = language_model.traits
+    inference = Inference(Runner(language_model).to(world.device), world)
     batch_tokens = MICRO_BATCH_TOKENS if traits.head and world.device.type == "cuda" else SMALL_BATCH_TOKENS
 
     results: dict[str, Any] = {"model": location_of(source)}
     with fast_matrix_products(world.device, tf32=False):
         if data or split or not tasks:
-            results |= _score_split(
-                inference, source, saved.model.config, data, split or "validation", seq_len, batch_tokens, guard
+            split = split or "validation"
+            corpus, batcher = _data_to_score(
+                source, saved.model.config, data, split, seq_len, batch_tokens, guard, world
             )
+            if corpus.primary.has_pairs:
+                reference, loss = _reference_and_loss(source, corpus)
+                frozen = _ready(open_model(locate_model(reference), trust_remote_code, guard), world)
+                if frozen.adapter.config.vocab_size < corpus.primary.manifest.vocab_size:
+                    raise UserError(f"{corpus.primary.path} has more token ids than the reference, {reference}.")
+                with_reference = LanguageModel(saved.model, traits, language_model.attention, teacher=frozen)
+                comparing = Inference(Runner(with_reference).to(world.device), world)
+                results |= evaluate_split(comparing, corpus, split, batcher, loss=loss) | {"reference": reference}
+            else:
+                results |= evaluate_split(inference, corpus, split, batcher)
+            results |= {"split": split, "seq_len": batcher.seq_len}
         if tasks:
             context = _task_context(saved, seq_len)
             tokenizer, _ = open_models_tokenizer(source)
             encoded = [encode_task(task, tokenizer, context, saved.model.config.vocab_size) for task in tasks]
             results["tasks"] = TaskScorer(inference, traits, "fp32", context, batch_tokens).results(encoded)
     return results
+
+
+def _ready(saved: SavedModel, world: World) -> LanguageModel:
+    traits = saved.traits()
+    fuse_gelu(saved.model)
+    saved.model.move_attributes(world.device)
+    attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
+    return LanguageModel(saved.model, traits, attention)
+
+
+def _reference_and_loss(source: str, corpus: Corpus) -> tuple[str, Loss]:
+    """Pairs are scored against the reference, and with the beta, of the run that the model is from."""
+    run = run_of(source)
+    recorded = run.settings() if run else {}
+    if recorded.get("loss.type") != "dpo":
+        raise UserError(
+            f"{corpus.primary.path} holds preference pairs, and {source} is not from a run of dpo, so it has no "
+            f"reference to be compared with. Give other {option('data')}."
+        )
+    dpo = DirectPreference(recorded["loss.beta"])
+    reference = recorded.get("loss.reference") or recorded["model.pretrained"]
+    return reference, Loss(dpo, dpo.count, has_reference=True, takes_pairs=True)
 
 
 def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:
@@ -78,8 +112,7 @@ def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:
     return seq_len or saved.context
 
 
-def _score_split(
-    model: Inference,
+def _data_to_score(
     source: str,
     config: ModelConfig,
     data: str | Path | None,
@@ -87,7 +120,8 @@ def _score_split(
     seq_len: int | None,
     batch_tokens: int,
     guard: Guard,
-) -> dict[str, Any]:
+    world: World,
+) -> tuple[Corpus, Batcher]:
     """A run's model takes the run's data, sequence length and masking by default."""
     run = run_of(source)
     recorded = run.settings() if run else {}
@@ -106,6 +140,5 @@ def _score_split(
 
     mask_after = corpus.primary.manifest.eos_id if recorded.get("data.mask_documents") else None
     mask_before = None if mask_after is None else document_start_id(corpus, tokenizer)
-    world, rows = model.world, max(1, batch_tokens // seq_len)
-    batcher = Batcher(rows, seq_len, mask_after, world.device, world.rank, world.size, mask_before)
-    return evaluate_split(model, corpus, split, batcher) | {"split": split, "seq_len": seq_len}
+    rows = max(1, batch_tokens // seq_len)
+    return corpus, Batcher(rows, seq_len, mask_after, world.device, world.rank, world.size, mask_before)

@@ -50,6 +50,8 @@ class Loss:
     function: Callable[..., LossResult]
     own_count: Callable[[Batch], Any] | None = None  # of whatever the loss is a mean over, if that is not tokens
     has_teacher: bool = False  # whether the function takes one, which it calls as it does the model
+    has_reference: bool = False  # likewise. That is the model as it began, unless loss.reference names another
+    takes_pairs: bool = False  # and no other data. It is then the validation loss too
     term_names: frozenset[str] | None = None  # for a user's loss: the names of the terms that it gave at start-up
 
     @property
@@ -76,17 +78,22 @@ class Loss:
                 model.metrics.add_mean(f"train/{name}", term.sum(), count)
         return total
 
-    def count(self, batch: Batch) -> Tensor:
+    def count(self, batch: Batch) -> Tensor | float:
         if self.own_count is None:
             return (batch.targets_BT != IGNORED).sum()
         count = self.own_count(batch)
         if not isinstance(count, int | float | Tensor) or torch.as_tensor(count).ndim:
             raise UserError(f"the loss's count returned {_described(count)}. Return one number.")
-        return torch.as_tensor(count, device=batch.targets_BT.device)
+        return count  # a number stays on the host, so that the step need not wait for the device to read it
 
     def values(self, model: LanguageModel, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and its named terms. Each is a sum, or a value for each token with 0 for the unscored ones."""
-        result = self.function(model, batch, **({"teacher": model.teacher} if self.has_teacher else {}))
+        frozen: dict[str, Any] = {}
+        if self.has_teacher:
+            frozen["teacher"] = model.teacher
+        if self.has_reference:
+            frozen["reference"] = model.teacher or model.without_adapters
+        result = self.function(model, batch, **frozen)
         if isinstance(result, Summed):
             return result.total, dict(result.terms)
         has_terms = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)

@@ -9,7 +9,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from tinyds.kernels.attention import Attention
 from tinyds.kernels.loss import FusedHead, summed_loss, token_losses
 from tinyds.kernels.loss_cuda import chunk_tokens
 from tinyds.kernels.sequence_parallel import SequenceGroup, SequencePart
+from tinyds.models import lora
 from tinyds.models.adapter import ModelAdapter
 from tinyds.models.calling import ForwardResult
 from tinyds.models.experts import Routing, balancing_weights, load_scalars, routers_of
@@ -38,6 +39,7 @@ class Output(ABC):
     """Results are in fp32 and have gradients. Those for each token have the targets' shape."""
 
     targets_BT: Tensor
+    positions_BT: np.ndarray | None = dataclasses.field(default=None, kw_only=True)  # the batch's
 
     @property
     def scored_BT(self) -> Tensor:
@@ -54,6 +56,17 @@ class Output(ABC):
     @abstractmethod
     def target_logits(self) -> Tensor:
         """The logit of each target. Where a target is not scored, it is that of id 0."""
+
+    def sum_by_document(self, values_BT: Tensor | None = None) -> Tensor:
+        """Add up the scored tokens' values, by default their `logprobs`, for each document, row after row."""
+        values_BT = self.logprobs() if values_BT is None else values_BT.where(self.scored_BT, 0)
+        if self.positions_BT is None:
+            return values_BT.sum(1)
+        is_start_BT = self.positions_BT == 0
+        is_start_BT[:, 0] = True  # with sequence parallelism, a rank's part may begin inside a document
+        documents_N = np.cumsum(is_start_BT) - 1
+        sums = values_BT.new_zeros(int(documents_N[-1]) + 1)
+        return sums.index_add(0, to_device(documents_N, values_BT.device), values_BT.flatten())
 
     def map_logits(self, function: Callable[..., Tensor], *others: "Output") -> Tensor:
         """Apply a function of logits (C, V) that gives a value for each of the C tokens, a chunk of tokens at a time.
@@ -243,8 +256,15 @@ class LanguageModel:
         if isinstance(batch, MicroBatch) and batch.positions_BT is not None and self._runs_row_by_row:
             rows = [BatchRow(batch, number, self.traits.separates_documents) for number in range(len(batch.inputs_BT))]
             outputs = [self._run(row.batch, False, tokens=batch.inputs_BT.size(1)) for row in rows]
-            return _joined(rows, outputs)
-        return self._run(batch, as_trees, tokens=batch.inputs_BT.numel())
+            output = _joined(rows, outputs)
+        else:
+            output = self._run(batch, as_trees, tokens=batch.inputs_BT.numel())
+        return dataclasses.replace(output, positions_BT=batch.positions_BT)
+
+    def without_adapters(self, batch: Batch) -> Output:
+        """Run the base of a model that LoRA is tuning, with no gradient. It needs no weights of its own."""
+        with torch.no_grad(), lora.switched_off(self.adapter.module):
+            return self(batch)
 
     @property
     def _runs_row_by_row(self) -> bool:
@@ -325,7 +345,7 @@ class LanguageModel:
 def _joined(rows: list[BatchRow], outputs: list[Output]) -> Output:
     """One output, in the shape of the batch that the rows are from."""
     names = [name for name, value in vars(outputs[0]).items() if isinstance(value, Tensor)]
-    tensors = {
+    tensors: dict[str, Any] = {
         name: torch.stack([row.in_place(getattr(output, name)) for row, output in zip(rows, outputs, strict=True)])
         for name in names
     }

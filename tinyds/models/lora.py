@@ -6,11 +6,12 @@ initial weights and the way to name layers are peft's.
 Shapes: N tokens, I inputs, O outputs, R the rank.
 """
 
+import contextlib
 import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,12 +38,15 @@ class LowRankAdapted(nn.Module):
     lora_B: nn.Parameter  # (O, R)
     lora_scale: float
     lora_dropout: float
+    lora_is_on = True
 
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_autocast_enabled(inputs.device.type):  # once, for both products and for the backward pass
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
         inputs_NI = inputs.reshape(-1, inputs.size(-1))
         outputs_NO = super().forward(inputs_NI)
+        if not self.lora_is_on:
+            return outputs_NO.view(*inputs.shape[:-1], outputs_NO.size(1))
         if self.lora_dropout:
             inputs_NI = F.dropout(inputs_NI, self.lora_dropout, self.training)
         low_NR = inputs_NI @ self.lora_A.T.to(inputs_NI.dtype)
@@ -64,6 +68,22 @@ def add_to(model: nn.Module, record: LoraRecord) -> None:
         layer.lora_A = nn.Parameter(torch.zeros(record.rank, inputs, device=layer.weight.device))
         layer.lora_B = nn.Parameter(torch.zeros(outputs, record.rank, device=layer.weight.device))
         layer.lora_scale, layer.lora_dropout = record.alpha / record.rank, record.dropout
+
+
+@contextlib.contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    layers = [module for module in model.modules() if isinstance(module, LowRankAdapted)]
+    for layer in layers:
+        layer.lora_is_on = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.lora_is_on = True
+
+
+def is_lora_matrix(name: str) -> bool:
+    return name.endswith((".lora_A", ".lora_B"))
 
 
 def initial_weights(record: LoraRecord, shapes: Mapping[str, torch.Size], seed: int) -> NamedTensors:

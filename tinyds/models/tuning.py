@@ -68,7 +68,7 @@ def tune(
     if not trained:
         raise UserError(f"model.freeze leaves no parameter of {model.name} to be trained.")
     # Frozen, whatever the pretrained model lacks would stay as it starts, and new tokens could not be learnt.
-    if record and (lacking := [name for name in trained if not name.endswith((".lora_A", ".lora_B"))]):
+    if record and (lacking := [name for name in trained if not lora.is_lora_matrix(name)]):
         guard.warn(f"{settings.pretrained} lacks some or all of {listed(lacking)}, so LoRA trains that whole.")
     in_base = {name: stored for name, stored in provided.items() if name not in trained}
     if in_base and may_be_pruned(str(settings.pretrained)):

@@ -6,14 +6,17 @@ import shutil
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from tinyds.config.resolve import Config
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import size
 from tinyds.data.manifest import TOKENIZER
 from tinyds.data.packed import Corpus, PackedFolder, TokenStream, check_blocks_stay_whole, has_ids_of, undivided_folders
+from tinyds.losses.base import Loss
 from tinyds.models.pretrained import listed
 from tinyds.models.spec import ModelSpec
 from tinyds.models.split_trial import obstacle_to_splitting
+from tinyds.models.transforms import is_a_dropout_rate
 from tinyds.planning.plan import DataPlan, Plan
 from tinyds.runs.run_folder import RunFolder
 from tinyds.tokenization.tokenizer import DEFAULT_TEMPLATE, Tokenizer, open_tokenizer, same_tokenizer
@@ -35,6 +38,33 @@ def check_data(data: DataPlan, model: ModelSpec) -> None:
             f"a {model.name} model would ignore data.mask_documents, and attend across documents. "
             "Turn it off, or choose an architecture such as llama, qwen3 or gpt2."
         )
+
+
+def check_pairs(config: Config, loss: Loss, data: DataPlan, guard: Guard) -> None:
+    """Refuse pairs under a loss that would learn their rejected answers too, and a loss of pairs on other data."""
+    name = config.settings.loss.type
+    if not loss.takes_pairs:
+        for stream in (*data.corpus.train, *data.held_out.values()):
+            if stream.folder.has_pairs:
+                raise UserError(
+                    f"{stream.folder.path} holds preference pairs, whose rejected answers the loss {name} would take "
+                    "for good ones. Use --config dpo, or loss.type=dpo."
+                )
+        return
+    for folder in data.corpus.folders:
+        if not folder.has_pairs:
+            raise UserError(
+                f"the loss {name} needs preference pairs, and {folder.path} holds none. Pack them with "
+                "`tinyds prep PAIRS --preferences`."
+            )
+    if config.settings.training.sequence_parallel_size > 1:
+        raise UserError(f"the loss {name} needs each pair on one rank, so training.sequence_parallel_size must be 1.")
+    for key, value in config.settings.flat().items():
+        is_dropout = key.startswith("model.") and is_a_dropout_rate(key)
+        if loss.has_reference and is_dropout and value and config.stated(key) and not config.sources[key].is_record:
+            guard.refuse(
+                "ignored-setting", f"{key} has no effect, as the loss {name} runs without dropout", "Remove it"
+            )
 
 
 def check_returned_losses(model: ModelSpec, data: DataPlan, has_own_count: bool, guard: Guard) -> None:

@@ -1,21 +1,24 @@
-"""The weights that a run uses and never saves: the base that it trains on top of, and a teacher."""
+"""The weights that a run uses and never saves: the base that it trains on top of, and a teacher or a reference."""
 
 from pathlib import Path
 
 from tinyds.config.resolve import Config, load_config
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
-from tinyds.data.packed import PackedFolder
+from tinyds.core.user_code import names_code
+from tinyds.losses.base import Loss
 from tinyds.models.config import context_of
 from tinyds.models.files import config_file_of
+from tinyds.models.lora import is_lora_matrix
 from tinyds.models.pretrained import converted_weights, open_weights
 from tinyds.models.spec import ModelSpec
 from tinyds.models.teacher import Teacher
 from tinyds.models.weights import StoredWeights
 from tinyds.planning.model import plan_model
+from tinyds.planning.plan import DataPlan
+from tinyds.runs.locate import locate_weights
 from tinyds.runs.state import Base, TrainerState
 from tinyds.storage.urls import location_of
-from tinyds.tokenization.tokenizer import Tokenizer
 
 
 def open_planned_base(model: ModelSpec) -> StoredWeights:
@@ -44,37 +47,77 @@ def base_record(model: ModelSpec, saved: Base | None) -> Base | None:
     )
 
 
-def plan_teacher(
-    config: Config, data: PackedFolder, tokenizer: Tokenizer, seq_len: int, saved: TrainerState | None, guard: Guard
-) -> Teacher:
-    """The model that loss.teacher names. It gets all the checks that model.pretrained does."""
-    name = config.settings.loss.teacher
-    assert name
+def plan_frozen_model(
+    config: Config, loss: Loss, model: ModelSpec, data: DataPlan, saved: TrainerState | None, guard: Guard
+) -> Teacher | None:
+    """The second model that the loss consults, if one must be held."""
+    if not (loss.has_teacher or loss.has_reference):
+        return None
+    role = "teacher" if loss.has_teacher else "reference"
+    name = getattr(config.settings.loss, role)
+    if name is None or (loss.has_reference and name == config.settings.model.pretrained):
+        if saved and name is None:
+            _refuse_another_loss_before(saved, config.settings.loss.type)
+        frozen = _model_as_it_began(model)
+    else:
+        frozen = Teacher(_named_model(config, role, name, data, guard))
+
+    is_named_alike = saved is not None and saved.teacher_sha256 and saved.settings[f"loss.{role}"] == name
+    if frozen and saved and is_named_alike and saved.teacher_sha256 != frozen.sha256:
+        raise UserError(
+            f"the weights of the {role}, {frozen.spec.settings.pretrained}, have changed since step "
+            f"{saved.progress.step:,}. Put them back, or name the one that you mean in loss.{role}, such as one "
+            "checkpoint of that run."
+        )
+    return frozen
+
+
+def _refuse_another_loss_before(saved: TrainerState, loss: str) -> None:
+    earlier = saved.settings["loss.type"]
+    if earlier != loss and not (names_code(earlier) and names_code(loss)):  # whose file may have moved
+        raise UserError(
+            f"the model has been trained with {earlier} since it began, so model.pretrained is not its reference. Name "
+            "the model to compare with in loss.reference, or start a new run with these weights as model.pretrained."
+        )
+
+
+def _model_as_it_began(model: ModelSpec) -> Teacher | None:
+    """The default reference. It is None under LoRA, which leaves the base as it is beneath the adapters."""
+    source = model.settings.pretrained
+    if not source:
+        raise UserError(
+            "this loss compares the model with the one that it starts from. Name that with model.pretrained."
+        )
+    if model.tuning.lora and all(map(is_lora_matrix, model.trained_roles)):
+        return None
+    try:
+        locate_weights(source)
+    except UserError as error:
+        raise UserError(
+            f"the reference is model.pretrained, and {error} Or name its new place in loss.reference."
+        ) from error
+    return Teacher(model)
+
+
+def _named_model(config: Config, role: str, name: str, data: DataPlan, guard: Guard) -> ModelSpec:
+    """It gets all the checks that model.pretrained does."""
+    folder, seq_len = data.corpus.primary, data.seq_len
     trust = config.settings.model.trust_remote_code
     as_pretrained = load_config(
         overrides={"model.pretrained": name, "model.trust_remote_code": trust, "data.seq_len": seq_len}
     )
     try:
-        spec = plan_model(as_pretrained, data, tokenizer, None, guard)
+        spec = plan_model(as_pretrained, folder, data.tokenizer, None, guard)
     except UserError as error:
-        raise UserError(f"loss.teacher: {error}") from error
+        raise UserError(f"loss.{role}: {error}") from error
     assert spec.settings.pretrained
 
     ids = config_file_of(spec.settings.pretrained).get("vocab_size", 0)
-    if ids < data.manifest.vocab_size:
+    if ids < folder.manifest.vocab_size:
         raise UserError(
-            f"the teacher has {ids:,} token ids, and the data's tokenizer {data.manifest.vocab_size:,}. If a chat "
-            "template has added tokens, tune the teacher on these conversations first."
+            f"the {role} has {ids:,} token ids, and the data's tokenizer {folder.manifest.vocab_size:,}. If a chat "
+            f"template has added tokens, tune the {role} on conversations first."
         )
     if (context := context_of(spec.config)) and context < seq_len:
-        raise UserError(
-            f"the teacher has a context of {context:,} tokens, and data.seq_len is {seq_len:,}. Lower that."
-        )
-    teacher = Teacher(spec)
-    is_named_alike = saved is not None and saved.teacher_sha256 and saved.settings["loss.teacher"] == name
-    if saved and is_named_alike and saved.teacher_sha256 != teacher.sha256:
-        raise UserError(
-            f"the weights of the teacher, {name}, have changed since step {saved.progress.step:,}. Put them back, or "
-            "name the one that you mean in loss.teacher, such as one checkpoint of that run."
-        )
-    return teacher
+        raise UserError(f"the {role} has a context of {context:,} tokens, and data.seq_len is {seq_len:,}. Lower that.")
+    return spec

@@ -31,6 +31,7 @@ from tinyds.planning.plan import DataPlan
 
 _TRIAL_ROWS = 4
 _TERM = "the term "
+_FROZEN_MODELS = ("teacher", "reference")  # the arguments that are given as models
 
 
 def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss, LossSettings]:
@@ -47,25 +48,34 @@ def plan_loss(config: Config, code: UserCode | None, guard: Guard) -> tuple[Loss
 
     if is_class:
         called_with = parameters_of(getattr(function, "forward" if hasattr(function, "forward") else "__call__"))
-        named |= {name: each for name, each in called_with.items() if name == "teacher"}
+        named |= {name: each for name, each in called_with.items() if name in _FROZEN_MODELS}
 
     arguments = _stated_arguments(config, named, takes_any, guard)
-    defaults = {name: each.default for name, each in named.items() if name not in arguments}
+    defaults = {name: each.default for name, each in named.items() if name not in (*arguments, "reference")}
     for name, default in defaults.items():
         if default is inspect.Parameter.empty:
             raise UserError(f"the loss {settings.type} needs the argument {name}. Add loss.{name}=VALUE.")
     recorded = {name: value for name, value in defaults.items() if type(value) in (bool, int, float, str)}
     resolved = settings.model_copy(update=recorded | arguments)
-    has_teacher = arguments.pop("teacher", None) is not None  # which is given as a model
+    has_teacher = arguments.pop("teacher", None) is not None
+    has_reference = arguments.pop("reference", None) is not None or "reference" in named
+    if has_teacher and has_reference:
+        raise UserError(f"the loss {settings.type} may take a teacher or a reference, but not both.")
     if settings.type == "distill" and (settings.alpha or 0) > 1:
         raise UserError(f"loss.alpha is the teacher's share of the loss, so it cannot be {settings.alpha:g}.")
-    if is_class and any(each.name == "teacher" for each in parameters):
-        raise UserError(f"the loss {settings.type} must take its teacher in __call__, and not in its constructor.")
+    for each in parameters if is_class else ():
+        if each.name in _FROZEN_MODELS:
+            raise UserError(
+                f"the loss {settings.type} must take its {each.name} in __call__, and not in its constructor."
+            )
     if is_class:
         with users_traceback(f"building the loss {settings.type}"):
             function, arguments = function(**arguments), {}
     _refuse_parameters(function, settings.type)
-    return Loss(functools.partial(function, **arguments), getattr(function, "count", None), has_teacher), resolved
+    count, takes_pairs = getattr(function, "count", None), getattr(function, "takes_pairs", False)
+    if takes_pairs and count is None:
+        raise UserError(f"the loss {settings.type} takes pairs, so it needs a method count(batch) that counts them.")
+    return Loss(functools.partial(function, **arguments), count, has_teacher, has_reference, takes_pairs), resolved
 
 
 def _stated_arguments(
@@ -186,9 +196,15 @@ class _SomeColumns:
         return getattr(self._model, name)
 
     def __call__(self, batch: Batch) -> Output:
-        output = self._model(self._whole)
-        tensors = {name: value for name, value in vars(output).items() if isinstance(value, Tensor)}
-        return dataclasses.replace(output, **{name: value[:, self._columns] for name, value in tensors.items()})
+        return self._cut(self._model(self._whole))
+
+    def without_adapters(self, batch: Batch) -> Output:
+        return self._cut(self._model.without_adapters(self._whole))
+
+    def _cut(self, output: Output) -> Output:
+        arrays = {name: value for name, value in vars(output).items() if isinstance(value, Tensor | np.ndarray)}
+        columns: dict[str, Any] = {name: value[:, self._columns] for name, value in arrays.items()}
+        return dataclasses.replace(output, **columns)
 
 
 def _halves(model: LanguageModel, batch: MicroBatch) -> list[tuple[Any, MicroBatch]]:
@@ -200,7 +216,7 @@ def _halves(model: LanguageModel, batch: MicroBatch) -> list[tuple[Any, MicroBat
 def _results(loss: Loss, model: LanguageModel, batch: MicroBatch) -> dict[str, Tensor]:
     values, terms = loss.values(model, batch)
     named = {f"{_TERM}{name}": term for name, term in terms.items()}
-    return {"the loss": values, "the count": loss.count(batch).float()} | named
+    return {"the loss": values, "the count": torch.as_tensor(loss.count(batch)).float()} | named
 
 
 def _first_difference(whole: Mapping[str, Tensor], parts: list[dict[str, Tensor]], dimension: int) -> str | None:

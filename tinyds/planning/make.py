@@ -19,7 +19,7 @@ from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.planning import branch, checks, recipe
 from tinyds.planning.code import changed_code, load_own_code, require_trust_in_a_record
-from tinyds.planning.frozen import plan_teacher
+from tinyds.planning.frozen import plan_frozen_model
 from tinyds.planning.loss import plan_loss, try_own_loss
 from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, with_trained_context
 from tinyds.planning.optimizer import plan_optimizer, try_own_schedule, with_own_schedule
@@ -61,7 +61,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     if saved:
         warnings += [f"{change} since step {saved.progress.step:,}." for change in changed_code(code, saved)]
     loss, loss_settings = plan_loss(config, code.get("loss.type"), guard)
-    teacher = plan_teacher(config, corpus.primary, tokenizer, seq_len, saved, guard) if loss.has_teacher else None
+    checks.check_pairs(config, loss, data, guard)
+    teacher = plan_frozen_model(config, loss, model, data, saved, guard)
     if teacher:
         checks.check_data(data, teacher.spec)
     if "loss.type" in code:
@@ -95,6 +96,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         training.gradient_checkpointing,
         compiled,
         machine,
+        loss.has_reference and not teacher,
     )
     budget = token_budget(training, data.samples * seq_len, model.size.trained_parameters, workload.flops_per_token)
     config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)

@@ -165,6 +165,7 @@ class Plan:
             self.training.gradient_checkpointing,
             self.training.torch_compile,
             self.machine,
+            self.loss.has_reference and not self.teacher,
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The rules that scale the `fast`, `speedrun` and `chat` presets, and the rate for tuning, to a run's size.
+"""The rules that scale the `fast`, `speedrun`, `chat` and `dpo` presets, and the rate for tuning, to a run.
 
 Those of the first two run between two points. One is the preset itself, which was tuned on seconds of training at depth
 2. The other is nanochat's published recipe for depth 12. Past that, they are nanochat's own rules. A value that the
@@ -17,7 +17,7 @@ CHAT_ORIGIN = "the chat recipe"
 TUNING_ORIGIN = "the rule for tuning"
 _FAST = "preset fast"
 _PRESETS = (_FAST, "preset speedrun")
-_CHAT_PRESET = "preset chat"
+_CHAT_PRESETS = ("preset chat", "preset dpo")
 _BATCH = "training.global_batch_size"
 _WARMUP = "training.warmup_steps"
 _LEARNING_RATE = "training.learning_rate"
@@ -45,6 +45,7 @@ _FEW_STEPS = 140
 _MANY_STEPS = 1000
 
 _TUNING_RATE = 6e-4  # at the preset's width
+_CAPABLE_WIDTH = 512
 _LORA_RATE_FACTOR = 10  # its matrices start at zero, and their product moves a weight far less than a step would
 _FEWEST_STEPS_A_PASS = 100
 _LARGEST_CHAT_BATCH = 128
@@ -177,8 +178,8 @@ def _with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) 
 
 
 def with_chat_batch(config: Config, samples: int) -> Config:
-    """Grow the `chat` preset's batch with the data, by doubling it while a pass still takes enough steps."""
-    if config.origin(_BATCH) != _CHAT_PRESET:
+    """Grow the `chat` or `dpo` preset's batch with the data, by doubling it while a pass still takes enough steps."""
+    if config.origin(_BATCH) not in _CHAT_PRESETS:
         return config
     sequences = min(config.settings.training.global_batch_size or 1, samples)
     while 2 * sequences <= min(_LARGEST_CHAT_BATCH, samples / _FEWEST_STEPS_A_PASS):
@@ -187,12 +188,18 @@ def with_chat_batch(config: Config, samples: int) -> Config:
 
 
 def _with_chat_learning_rate(config: Config, width: int) -> Config:
-    """Lower the `chat` preset's learning rate in proportion to the width."""
+    """Lower the `chat` or `dpo` preset's learning rate for a wider model.
+
+    It falls in proportion to the width, and faster at first: a narrow model knows little, and must change much to chat.
+    """
     key = _LEARNING_RATE
-    if config.origin(key) != _CHAT_PRESET:
+    if config.origin(key) not in _CHAT_PRESETS:
         return config
-    rate = float(f"{config.settings.training.learning_rate * min(1, _SMALL_WIDTH / width):.3g}")
-    return with_ruled_values(config, {key: rate}, CHAT_ORIGIN)
+    narrowness = min(1, _SMALL_WIDTH / width)
+    factor = narrowness * max(narrowness, _SMALL_WIDTH / _CAPABLE_WIDTH)
+    return with_ruled_values(
+        config, {key: float(f"{config.settings.training.learning_rate * factor:.3g}")}, CHAT_ORIGIN
+    )
 
 
 def _with_tuning_rates(config: Config, width: int) -> Config:

@@ -40,6 +40,7 @@ class Workload:
     gradient_checkpointing: bool
     compiled: bool
     machine: Machine
+    consults_its_base: bool = False  # in a second forward pass, without its adapters
 
     @property
     def on_gpu(self) -> bool:
@@ -52,7 +53,8 @@ class Workload:
 
     @property
     def flops_per_token(self) -> int:
-        teaching = self.teacher.flops_per_token(self.seq_len) if self.teacher else 0
+        consulted = Teacher(self.model) if self.consults_its_base else self.teacher
+        teaching = consulted.flops_per_token(self.seq_len) if consulted else 0
         return self.model.size.flops_per_token(self.seq_len) + teaching
 
     @cached_property

@@ -4,7 +4,7 @@ preset: chat  # in a copy of this file, the values that you leave alone still co
 training:
   num_train_epochs: 3
   global_batch_size: 4  # blocks, each of several conversations
-  learning_rate: 1e-3  # at a width of 128
+  learning_rate: 4e-3  # at a width of 128
   weight_decay: 0
   lr_scheduler_type: cosine
   warmup_steps: 0.05

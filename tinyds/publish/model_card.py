@@ -29,7 +29,7 @@ from peft import PeftModel
 model = PeftModel.from_pretrained(base_model, "PATH_OR_REPOSITORY")
 ```"""
 _LEFT_OUT = ("training.output_dir", "training.push_to_hub", "training.hub_model_id", "training.hub_private_repo")
-_NAMES_A_MODEL = ("pretrained", "config", "tokenizer_name", "teacher")  # a path, or a name on the Hub
+_NAMES_A_MODEL = ("pretrained", "config", "tokenizer_name", "teacher", "reference")  # a path, or a name on the Hub
 _NAMES_A_PATH = ("path", "eval_path", "data", "eval_tasks", "module", "checkpoint", "resume_from_checkpoint")
 _SPLITS = {"train": "training", "eval": "validation", "test": "test"}
 _FIGURES = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f", "tokens": ",.0f"}

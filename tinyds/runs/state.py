@@ -92,7 +92,7 @@ class TrainerState(BaseModel):
     learning_rate: float | None = None  # of this step, for a schedule that only the user's code knows
 
     base: Base | None = None  # if the checkpoint holds only what trains
-    teacher_sha256: str | None = None  # of the weights of loss.teacher
+    teacher_sha256: str | None = None  # of the weights of the teacher or the reference
 
     def model_changes(self, model: dict[str, Any]) -> list[str]:
         """Describe how `model` differs from the saved one. Of another architecture, only the type is named."""

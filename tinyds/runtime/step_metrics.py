@@ -23,9 +23,13 @@ class StepMetrics:
         self.sums[name] = self.sums[name] + values if name in self.sums else values
         self._summaries[name] = summary
 
-    def add_mean(self, tag: str, total: Tensor, count: Tensor | int) -> None:
+    def add_mean(self, tag: str, total: Tensor, count: Tensor | float) -> None:
         """Add to a figure that is logged as its total over its count, on all ranks and micro-batches."""
-        count = count.double() if isinstance(count, Tensor) else total.new_full((), count, dtype=torch.float64)
+        count = (
+            count.to(total.device, torch.float64)
+            if isinstance(count, Tensor)
+            else total.new_full((), count, dtype=torch.float64)
+        )
         self.add(tag, torch.stack([total.double(), count]), lambda sums: {tag: float(sums[0] / sums[1])})
 
     def scalars(self, totals: Mapping[str, Tensor]) -> dict[str, float]:

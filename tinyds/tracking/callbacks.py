@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _RUNS_OWN = re.compile(
     r"|step|train/(loss|learning_rate|grad_norm|skipped_steps|loss_scale|tokens_seen|zero_grad_fraction)"
-    r"|eval/((full_|capped_)?loss|perplexity|bits_per_byte|tokens)(/.*)?|(perf|tasks|experts|grad_norm|weight_norm)/.*"
+    r"|eval/((full_|capped_)?loss|perplexity|bits_per_byte|tokens|rewards)(/.*)?|(perf|tasks|experts|grad_norm|weight_norm)/.*"
 )
 
 

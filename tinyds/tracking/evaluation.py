@@ -10,13 +10,11 @@ def evaluation_lines(scalars: Mapping[str, float]) -> list[str]:
     """A line for the validation loss, one for each source or held-out set, and one for each task."""
     lines = []
     if "eval/loss" in scalars:
-        parts = [
-            f"validation loss {scalars['eval/loss']:.4f}",
-            f"perplexity {formatting.perplexity(scalars['eval/perplexity'])}",
-            f"bits/byte {scalars['eval/bits_per_byte']:.3f}",
-            _extent(scalars, ""),
-        ]
-        lines.append("  ".join(parts))
+        parts = [f"validation loss {scalars['eval/loss']:.4f}", *reward_figures(scalars, "eval/")]
+        if "eval/perplexity" in scalars:
+            parts.append(f"perplexity {formatting.perplexity(scalars['eval/perplexity'])}")
+            parts.append(f"bits/byte {scalars['eval/bits_per_byte']:.3f}")
+        lines.append("  ".join([*parts, _extent(scalars, "")]))
     tasks: dict[str, dict[str, float]] = {}
     for tag, value in scalars.items():
         if tag.startswith("eval/loss/"):
@@ -31,6 +29,13 @@ def evaluation_lines(scalars: Mapping[str, float]) -> list[str]:
             parts.append(f"normalized {_percent(figures, 'accuracy_norm')}")
         lines.append("  ".join([*parts, f"loss {figures['loss']:.4f}"]))
     return lines
+
+
+def reward_figures(scalars: Mapping[str, float], prefix: str) -> list[str]:
+    """DPO's margin and accuracy, if the figures have them."""
+    forms = {"margin": ".3f", "accuracy": ".1%"}
+    tags = {name: f"{prefix}rewards/{name}" for name in forms}
+    return [f"{name} {scalars[tag]:{forms[name]}}" for name, tag in tags.items() if tag in scalars]
 
 
 def show_tasks(tasks: Mapping[str, Mapping[str, Any]]) -> None:

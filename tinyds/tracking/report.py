@@ -14,7 +14,7 @@ from rich.table import Column
 from tinyds.core import console, formatting
 from tinyds.core.errors import cause_of
 from tinyds.runs.metrics import MetricsFile
-from tinyds.tracking.evaluation import evaluation_lines
+from tinyds.tracking.evaluation import evaluation_lines, reward_figures
 from tinyds.tracking.tensorboard import TensorBoardLog
 from tinyds.tracking.trackers.process import Trackers
 
@@ -99,6 +99,7 @@ class LeaderReport(Report):
             self._skipped = skipped
         parts = [
             f"loss {scalars['train/loss']:.4f}" if "train/loss" in scalars else "no finite loss",
+            *reward_figures(scalars, "train/"),
             f"lr {scalars['train/learning_rate']:.2e}",
             f"grad norm {scalars['train/grad_norm']:.3f}" if "train/grad_norm" in scalars else "no finite grad norm",
             f"{scalars['perf/tokens_per_second']:,.0f} tokens/s",

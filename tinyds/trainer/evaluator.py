@@ -47,18 +47,18 @@ class Evaluator:
             is_mixture = "sources" in results  # whose sources each have their part of the cap
             tokens = sum(len(stream) for stream in plan.data.corpus.streams("validation").values())
             if is_mixture or tokens + plan.data.seq_len > max_tokens:
-                capped = evaluate_split(self._model, plan.data.corpus, "validation", self._batcher, max_tokens)
+                capped = self._split("validation", max_tokens)
                 _add_if_fewer_tokens(results, capped)
         for name, whole in results.get("held_out", {}).items():
             if max_tokens and len(plan.data.held_out[name]) + plan.data.seq_len > max_tokens:
-                capped = evaluate_stream(self._model, plan.data.held_out[name], self._batcher, max_tokens)
+                capped = self._stream(plan.data.held_out[name], max_tokens)
                 _add_if_fewer_tokens(whole, capped)
         results |= self._tasks()
         return {"step": plan.steps, **results} if results else {}
 
     def final_results(self, split: str) -> dict[str, Any]:
         """The finished model's results on the whole of a split. Empty if the data has no such split."""
-        results = evaluate_split(self._model, self._plan.data.corpus, split, self._batcher)
+        results = self._split(split, max_tokens=None)
         return {"step": self._plan.steps, **results} if results else {}
 
     def samples(self) -> list[str]:
@@ -74,7 +74,8 @@ class Evaluator:
 
         Each `eval/loss` is repeated as `eval/full_loss` or `eval/capped_loss`, whose curves never mix the two.
         """
-        scalars = {f"eval/{name}": results[name] for name in ("loss", "perplexity", "bits_per_byte") if name in results}
+        figures = {name: value for name, value in results.items() if isinstance(value, float)}
+        scalars = {f"eval/{name}": value for name, value in figures.items()}
         for suffix, scored, streams in self._scored_sets(results):
             is_whole = scored["tokens"] == sum(stream.scored_tokens for stream in streams)
             scalars[f"eval/loss{suffix}"] = scored["loss"]
@@ -101,13 +102,16 @@ class Evaluator:
 
     def _losses(self, max_tokens: int | None) -> dict[str, Any]:
         data = self._plan.data
-        results = evaluate_split(self._model, data.corpus, "validation", self._batcher, max_tokens)
+        results = self._split("validation", max_tokens)
         if data.held_out:
-            results["held_out"] = {
-                name: evaluate_stream(self._model, stream, self._batcher, max_tokens)
-                for name, stream in data.held_out.items()
-            }
+            results["held_out"] = {name: self._stream(stream, max_tokens) for name, stream in data.held_out.items()}
         return results
+
+    def _split(self, split: str, max_tokens: int | None) -> dict[str, Any]:
+        return evaluate_split(self._model, self._plan.data.corpus, split, self._batcher, max_tokens, self._plan.loss)
+
+    def _stream(self, stream: TokenStream, max_tokens: int | None) -> dict[str, Any]:
+        return evaluate_stream(self._model, stream, self._batcher, max_tokens, self._plan.loss)
 
     def _tasks(self) -> dict[str, Any]:
         return {"tasks": self._scorer.results(self._plan.tasks)} if self._plan.tasks else {}

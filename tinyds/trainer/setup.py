@@ -75,6 +75,8 @@ def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup 
     adapter = plan.model.build()
     adapter.module.train()
     transforms.fuse_gelu(adapter)
+    if plan.loss.has_reference:  # its noise would be taken for a difference from the reference
+        transforms.remove_dropout(adapter)
     if training.torch_compile:
         transforms.compile_blocks(adapter)
     if training.gradient_checkpointing:

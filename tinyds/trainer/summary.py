@@ -60,7 +60,7 @@ def facts(plan: Plan, device: str, attention: str | None = None) -> list[tuple[s
     return [
         ("model", f"{model.name}, {size}"),
         ("", ", ".join(_model_features(plan))),
-        *([("teacher", _teacher_line(plan.teacher.spec))] if plan.teacher else []),
+        *_frozen_model_lines(plan),
         ("data", f"{sources}: {abbreviated(data_tokens)} tokens, vocabulary {model.config.vocab_size:,}"),
         *(("", _chat_line(stream)) for stream in corpus.train if stream.folder.is_chat),
         *(("task", f"{each.task.name}: {task_size(len(each.task.items), each.cut_items)}") for each in plan.tasks),
@@ -82,13 +82,16 @@ def attention_kernel(plan: Plan, device: torch.device) -> str:
     return plan.attention_on(device).describe(plan.model.config, plan.data.seq_len, plan.data.has_documents_apart)
 
 
-def _teacher_line(teacher: ModelSpec) -> str:
-    return f"{teacher.name}, {teacher.size.parameters:,} parameters, from {teacher.settings.pretrained}"
+def _frozen_model_lines(plan: Plan) -> list[tuple[str, str]]:
+    if plan.teacher is None:
+        return [("reference", "the model itself, without its adapters")] if plan.loss.has_reference else []
+    spec, role = plan.teacher.spec, "reference" if plan.loss.has_reference else "teacher"
+    return [(role, f"{spec.name}, {spec.size.parameters:,} parameters, from {spec.settings.pretrained}")]
 
 
 def _chat_line(stream: TokenStream) -> str:
-    conversations = counted(stream.folder.manifest.splits["train"].documents, "conversation")
-    return f"{stream.folder.path} has {conversations}, and {stream.scored_tokens / len(stream):.0%} of it is scored"
+    documents = counted(stream.documents, "pair" if stream.folder.has_pairs else "conversation")
+    return f"{stream.folder.path} has {documents}, and {stream.scored_tokens / len(stream):.0%} of it is scored"
 
 
 def _cache_lines(plan: Plan) -> list[tuple[str, str]]:
