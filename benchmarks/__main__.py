@@ -15,6 +15,7 @@ BENCHMARKS = (
     "chat",
     "lora",
     "distill",
+    "dpo",
     "recipe",
     "tasks",
     "sweep",

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
     args = parser.parse_args(arguments)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-    rows = _read(Path(args.source)) if args.source else docstring_conversations()
+    rows = read_exchanges(Path(args.source)) if args.source else docstring_conversations()
     with tempfile.TemporaryDirectory(prefix="tinyds-bench-") as folder:
         scratch = Path(folder)
         with quiet():
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
     say(f"a checkpoint is {small / 1e6:,.1f} MB, {small / full:.1%} of the {full / 1e6:,.0f} MB of full tuning")
 
 
-def _read(path: Path) -> list[dict[str, str]]:
+def read_exchanges(path: Path) -> list[dict[str, str]]:
     records = map(json.loads, path.read_text("utf-8").splitlines())
     return [
         {"prompt": f"{each['instruction']}\n\n{each.get('input', '')}".strip(), "completion": each["output"]}
