@@ -149,6 +149,9 @@ def test_a_branch_cannot_take_on_data_that_added_tokens(chat_data, data, undistu
 def test_the_chat_preset_scales_to_the_model_and_the_data(chat_data, cli):
     out = cli("plan", "--config", "chat", f"data.path={chat_data}", "model.hidden_size=512")[1]
     assert "learning rate 0.00025" in out and "4 sequences of 128 tokens" in out
+    assert "2.9" in out.partition("length")[2].partition("epochs")[0][-6:]
+    _, out, warnings = cli("plan", "--config", "chat", f"data.path={chat_data}", "model.hidden_size=128")
+    assert "learning rate 0.004" in out and "5.9" in out.partition("epochs")[0][-6:] and "memorize" not in warnings
     configs = (recipe.with_chat_batch(load_config(["chat"]), blocks) for blocks in (3, 799, 800, 10**6))
     assert [config.settings.training.global_batch_size for config in configs] == [3, 4, 8, 128]
 

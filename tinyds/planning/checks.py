@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from tinyds.config.resolve import Config
+from tinyds.config.resolve import LENGTH_KEYS, Config
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.formatting import size
@@ -274,11 +274,12 @@ def warnings_about(plan: Plan) -> list[str]:
             "model.model_type=mpt, or training.precision=fp32."
         )
     corpus = plan.data.corpus
+    is_the_presets_length = plan.data.has_chats and plan.stated.isdisjoint(LENGTH_KEYS) and len(corpus.folders) == 1
     starts = plan.start.position.starts(corpus.identity(), plan.data.seq_len).values()
     for stream, weight, start in zip(corpus.train, corpus.weights, starts, strict=True):
         taken = start.taken + plan.epochs * plan.data.samples * weight / sum(corpus.weights)
         passes = taken / stream.samples(plan.data.seq_len)
-        if passes > MANY_EPOCHS:
+        if passes > MANY_EPOCHS and not is_the_presets_length:
             found.append(
                 f"the run makes {passes:,.1f} passes (epochs) over {stream.folder.path}, so the model may memorize "
                 "it. Pack more text, or shorten the run."

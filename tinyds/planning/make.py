@@ -98,7 +98,10 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         machine,
         loss.has_reference and not teacher,
     )
-    budget = token_budget(training, data.samples * seq_len, model.size.trained_parameters, workload.flops_per_token)
+    if saved is None:  # a run that has begun keeps its length
+        config = recipe.with_chat_passes(config, data.samples, width)
+    parameters, flops_per_token = model.size.trained_parameters, workload.flops_per_token
+    budget = token_budget(config.settings.training, data.samples * seq_len, parameters, flops_per_token)
     config = recipe.with_batch(config, float(budget) if budget else None, width, seq_len, data.samples)
     config = recipe.with_chat_batch(config, data.samples)
     kept_batch = _batch_to_keep(saved, model, start)

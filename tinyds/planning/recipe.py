@@ -17,7 +17,8 @@ CHAT_ORIGIN = "the chat recipe"
 TUNING_ORIGIN = "the rule for tuning"
 _FAST = "preset fast"
 _PRESETS = (_FAST, "preset speedrun")
-_CHAT_PRESETS = ("preset chat", "preset dpo")
+_CHAT_PRESET = "preset chat"
+_CHAT_PRESETS = (_CHAT_PRESET, "preset dpo")
 _BATCH = "training.global_batch_size"
 _WARMUP = "training.warmup_steps"
 _LEARNING_RATE = "training.learning_rate"
@@ -175,6 +176,16 @@ def _with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) 
     if config.stated("training.weight_decay") and "training.embedding_weight_decay" in values:
         values["training.embedding_weight_decay"] = None  # a stated decay is for all the weights
     return with_ruled_values(config, values, ORIGIN)
+
+
+def with_chat_passes(config: Config, samples: int, width: int) -> Config:
+    """Double the `chat` preset's passes for a narrow model and little data, or it would not learn to end its answers."""
+    key, training = "training.num_train_epochs", config.settings.training
+    if config.origin(key) != _CHAT_PRESET or not training.num_train_epochs or width >= _CAPABLE_WIDTH:
+        return config
+    if samples >= _FEWEST_STEPS_A_PASS * (training.global_batch_size or 1):
+        return config
+    return with_ruled_values(config, {key: 2 * training.num_train_epochs}, CHAT_ORIGIN)
 
 
 def with_chat_batch(config: Config, samples: int) -> Config:

@@ -1,5 +1,5 @@
 # Tunes model.pretrained on conversations that `tinyds prep --chat` has packed.
-# planning/recipe.py raises the batch for more data, and lowers the learning rate for a wider model.
+# planning/recipe.py fits the batch, the passes and the learning rate to the data and the model.
 preset: chat  # in a copy of this file, the values that you leave alone still count as the preset's
 training:
   num_train_epochs: 3
