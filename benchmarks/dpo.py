@@ -26,7 +26,7 @@ from tinyds.engines.base import Engine
 from tinyds.tokenization.chat import marks
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_SIZE, LEARNING_RATE, WARMUP = 1024, 1e-6, 1
+BLOCK_SIZE, LEARNING_RATE, WARMUP = 1024, 1e-5, 1
 STEPS_PER_TURN = 20 if ON_GPU else 2
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "trl's defaults": {},
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str]) -> None:
 
     rows = read_exchanges(Path(args.source)) if args.source else docstring_conversations()
     pairs = [
-        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": following["completion"]}
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": f"Well. {following['completion']}"}
         for row, following in itertools.pairwise(rows)
     ]
     with tempfile.TemporaryDirectory(prefix="tinyds-bench-") as folder:

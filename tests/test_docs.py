@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.cases import slow
-from support.chats import conversations, write_chats
+from support.chats import conversations, write_chats, write_rows
 from support.jobs import ROOT, TIMEOUT, Job, free_port
 from support.runs import settings, stories
 
@@ -72,6 +72,8 @@ def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkey
     for seed, name in enumerate(("my.txt", "better.txt", "new-field.txt")):
         Path(name).write_text("\n<|endoftext|>\n".join(stories(300, seed)))
     write_chats(Path("chats.jsonl"), conversations(150, 0))
+    pairs = [{"prompt": "Who?", "chosen": story[:20], "rejected": "No."} for story in stories(60, 0)]
+    write_rows(Path("pairs.jsonl"), pairs)
     if page == "lora.md":
         chats = tinyds.prep("chats.jsonl", out="first", chat=True, tokenizer=stock_model)
         chosen = {"model.pretrained": stock_model, "data.path": chats, "training.max_steps": 1}
