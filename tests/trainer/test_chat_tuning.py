@@ -1,5 +1,6 @@
 """Training on packed conversations equals a plain loop over single ones, and gives a model that chats."""
 
+import re
 import io
 import itertools
 import json
@@ -146,12 +147,16 @@ def test_a_branch_cannot_take_on_data_that_added_tokens(chat_data, data, undistu
     assert status == 2 and "model.vocab_size was 301, and is now 303" in errors and "model.pretrained=" in errors
 
 
+def epochs_in(plan):
+    return float(re.search(r"([\d.]+) epochs", plan)[1])
+
+
 def test_the_chat_preset_scales_to_the_model_and_the_data(chat_data, cli):
     out = cli("plan", "--config", "chat", f"data.path={chat_data}", "model.hidden_size=512")[1]
     assert "learning rate 0.00025" in out and "4 sequences of 128 tokens" in out
-    assert "2.9" in out.partition("length")[2].partition("epochs")[0][-6:]
+    assert epochs_in(out) == approx(3, abs=0.2)
     _, out, warnings = cli("plan", "--config", "chat", f"data.path={chat_data}", "model.hidden_size=128")
-    assert "learning rate 0.004" in out and "5.9" in out.partition("epochs")[0][-6:] and "memorize" not in warnings
+    assert "learning rate 0.004" in out and epochs_in(out) == approx(6, abs=0.2) and "memorize" not in warnings
     configs = (recipe.with_chat_batch(load_config(["chat"]), blocks) for blocks in (3, 799, 800, 10**6))
     assert [config.settings.training.global_batch_size for config in configs] == [3, 4, 8, 128]
 

@@ -179,7 +179,7 @@ def _with_optimizer(config: Config, batch_tokens: int, budget: int, width: int) 
 
 
 def with_chat_passes(config: Config, samples: int, width: int) -> Config:
-    """Double the `chat` preset's passes for a narrow model and little data, or it would not learn to end its answers."""
+    """Double the `chat` preset's passes for a narrow model and little data, so that it learns to end its answers."""
     key, training = "training.num_train_epochs", config.settings.training
     if config.origin(key) != _CHAT_PRESET or not training.num_train_epochs or width >= _CAPABLE_WIDTH:
         return config
