@@ -43,19 +43,31 @@ def test_a_flag_leaves_out_its_turn_or_its_row(flag, scored, tmp_path):
         ({"messages": [user("a") | {"loss": True}, assistant("b")]}, "turn 1, from the user"),
         (GOOD | {"label": 0}, '"label" is 0'),
         (GOOD | {"sample_weight": 3}, "sample_weight"),
-        ({"question": "2 + 2?", "reasoning": PROSE, "answer": "4"}, '"reasoning" holds much'),
-        ({"question": "2 + 2?", "steps": f"To find 2 + 2? {PROSE}", "answer": "4"}, '"steps" holds much'),
-        ({"instruction": "a", "output": "b", "response": PROSE}, '"response" holds much'),
-        (
-            GOOD | {"passage": "吾輩は猫である。名前はまだ無い。どこで生れたか頓と見当がつかぬ。"},
-            '"passage" holds much',
-        ),
+        (GOOD | {"skip": True}, '"skip" is True'),
+        (GOOD | {"do_train": False}, '"do_train" is False'),
+        ({"messages": [user("a"), assistant("b", channel="analysis")]}, '"channel"'),
+        ({"question": "2 + 2?", "working": PROSE, "answer": "4"}, '"working" holds'),
+        ({"question": "2 + 2?", "steps": f"To find 2 + 2? {PROSE}", "answer": "4"}, '"steps" holds'),
+        ({"question": "2 + 2?", "choices": ["three", "four"], "answer": 1}, '"choices" holds'),
+        ({"instruction": "a", "output": "b", "response": PROSE}, '"response" holds'),
+        (GOOD | {"context": "Hull"}, '"context" holds'),
+        (GOOD | {"passage": "吾輩は猫である。名前はまだ無い。どこで生れたか頓と見当がつかぬ。"}, '"passage" holds'),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(row, named, refused, tmp_path):
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "row.parquet")
     for source in ([GOOD] * 30 + [row], tmp_path / "row.parquet"):
-        assert named in refused("unused-field", source, chat=True)
+        assert named in refused("unused-column" if "holds" in named else "unclear-flag", source, chat=True)
+
+
+def test_a_label_that_is_the_answer_and_a_query_beside_a_question_are_not_misread(scored, pack):
+    rows = [
+        {"question": "a", "answer": answer, "label": label} for answer, label in (("No.", False), ("0", 0), ("b", "no"))
+    ]
+    assert sorted(scored(rows)) == [b"0", b"No.", b"b"]
+    plain = packed(pack([{"question": "a", "answer": "b"}], chat=True).path)
+    for more in ({"query": "b"}, {"prompt": "a"}, {"skip": False, "documents": "none", "tools": "null"}):
+        assert packed(pack([{"question": "a", "answer": "b"} | more], chat=True).path) == plain
 
 
 def test_ids_categories_and_copies_of_the_conversation_are_ignored(scored):
@@ -74,7 +86,10 @@ def test_typed_parts_are_text_or_reasoning_and_pictures_are_refused(scored):
     template = "{% for m in messages %}{{ m.thinking }}{{ m.content + eos_token }}{% endfor %}"
     parts = [{"type": "reasoning", "text": "hm "}, {"type": "text", "value": "good"}]
     assert scored([{"messages": [user("a"), assistant(parts)]}], chat_template=template) == [b"hm good"]
+    assert scored([{"query": "a", "reasoning": "h m ", "response": "good"}], chat_template=template) == [b"h m good"]
     assert scored([{"query": "a", "response": "good", "images": []}]) == [b"good"]
+    with pytest.raises(UserError, match="only a whole turn can be"):
+        scored([{"messages": [user("a"), assistant([{"type": "text", "text": "bad", "weight": 0}])]}])
     with pytest.raises(UserError, match='it has "images"'):
         scored([GOOD | {"images": ["cat.png"]}])
 

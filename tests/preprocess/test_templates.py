@@ -63,6 +63,10 @@ CASES = {
     "mistral_7b_v0_3 system": ([{"role": "system", "content": "Be brief."}, *TURNS], [[" Hello.</s>"], [" So.</s>"]]),
     "deepseekv3_v2 turns": (TURNS, [[f"Hello.{DEEPSEEKS_END}", f"So.{DEEPSEEKS_END}"]]),
     "deepseek_r1_distill inline": (INLINE, [[f"Hm.\n</think>\n\nSo.{DEEPSEEKS_END}"]]),
+    "deepseek_r1_distill reasoned": (
+        [user("Why?"), assistant("So.", reasoning_content="", reasoning="Hm.")],
+        [[f"Hm.\n</think>\n\nSo.{DEEPSEEKS_END}"]],
+    ),
     "deepseekv3_v2 calling": (
         [CALLING[0], assistant("", tool_calls=[call({"lake": "Ness"})]), *CALLING[2:]],
         [
@@ -112,7 +116,9 @@ def test_each_answer_is_scored_from_its_generation_prompt_through_its_stop_token
     ("name", "row", "lost"),
     [
         ("llama3_1", {"messages": REASONED}, 'an answer\'s "reasoning"'),
-        ("deepseek_r1_distill", {"messages": REASONED}, 'an answer\'s "reasoning"'),
+        ("qwen3", {"messages": [user("a"), assistant("b", refusal="No.")]}, '"refusal"'),
+        ("qwen3", {"messages": [user("a") | {"context": "b"}, assistant("c")]}, '"context" of a turn from the user'),
+        ("llama3", {"prompt": CALLING[:3], "completion": CALLING[3:]}, '"tool_calls" of a turn'),
         ("deepseekv3_v2", {"messages": INLINE}, "some of an answer's text"),
         ("llama3_1", {"messages": [CALLING[0], CALLING[1] | {"content": "I will look."}]}, "some of an answer's text"),
         ("deepseekv3_v2", {"messages": TURNS, "tools": TOOLS}, "the tools"),
@@ -131,6 +137,27 @@ def test_a_second_call_that_a_template_would_leave_out_is_an_error(pack_with):
     calls = [call({"lake": "Ness"}), call({"lake": "Tay"})]
     with pytest.raises(UserError, match="would leave out its call of a tool"):
         pack_with("gptoss", [{"messages": [user("Both?"), assistant("", tool_calls=calls)]}])
+
+
+def test_calls_in_turns_of_their_own_join_the_answer_before_them(pack_with):
+    calls = [
+        {"role": "tool_call", "content": json.dumps({"name": "depth", "parameters": {"lake": each}})} for each in "AB"
+    ]
+    apart = [user("Both?"), assistant("<think>Hm.</think>"), *calls]
+    joined = [user("Both?"), assistant("", thinking="Hm.", tool_calls=[call({"lake": each}) for each in "AB"])]
+    assert packed(pack_with("qwen3", [{"messages": apart}])) == packed(pack_with("qwen3", [{"messages": joined}]))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1"])
+def test_a_result_that_is_an_object_is_encoded_once(name, pack_with):
+    ((ids, _),) = packed(pack_with(name, [{"messages": [*CALLING[:2], RESULT | {"content": {"m": 230}}, CALLING[3]]}]))
+    assert '{"m": 230}' in tokenizer_with(name).decode(ids)
+
+
+def test_a_greeting_that_a_template_cannot_prompt_for_is_only_read(pack_with):
+    messages = [{"role": "system", "content": "Be kind."}, assistant("Welcome."), *TURNS[:2]]
+    ((ids, is_scored),) = packed(pack_with("qwen3_6", [{"messages": messages}]))
+    assert len(answers_in(ids, is_scored)) == 1 and "Welcome." in tokenizer_with("qwen3_6").decode(ids)
 
 
 def test_a_rows_options_reach_the_template(pack_with):
@@ -180,6 +207,7 @@ def test_the_same_chats_give_the_same_bytes_in_every_format_and_layout(name, pac
     }
     others = [
         *(tmp_path / "structs.parquet", tmp_path / "json-feature.parquet", dataset, datasets.Dataset(table)),
+        datasets.Dataset(table).to_iterable_dataset(),
         write_rows(tmp_path / "through-a-table.jsonl", table.to_pylist()),
         [sharegpt, *rows[1:]],
         [rows[0] | {"messages": CALLING}, *rows[1:]],

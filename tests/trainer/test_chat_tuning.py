@@ -1,10 +1,10 @@
 """Training on packed conversations equals a plain loop over single ones, and gives a model that chats."""
 
-import re
 import io
 import itertools
 import json
 import math
+import re
 import shutil
 
 import pytest

@@ -26,8 +26,9 @@ REFUSALS = (
     "stray-quote",
     "suspect-column",
     "template-drops",
+    "unclear-flag",
     "unsplit-documents",
-    "unused-field",
+    "unused-column",
     "unused-flag",
     # The others.
     "ignored-setting",

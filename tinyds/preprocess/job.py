@@ -114,6 +114,7 @@ def _largest_block(settings: PrepSettings) -> int:
     if "block_size" in settings.model_fields_set or Path(settings.tokenizer_name).expanduser().is_file():
         return settings.block_size
     config = read_fields(tokenizer_folder(settings.tokenizer_name) / "config.json")
+    config = config.get("text_config") or config  # of a model that also takes pictures
     context = config.get("max_position_embeddings") or config.get("n_positions")
     return context if isinstance(context, int) and context > 0 else settings.block_size
 

@@ -221,9 +221,9 @@ class ConversationEncoder(Encoder[Chat]):
         for what in rendering.left_out:
             way_out = f"Give a {option('chat_template')} that writes that, or move it into a message's text"
             self._context.refuse("template-drops", f"the chat template leaves out {what}, as at {place}", way_out)
-        if rendering.unused_opening and self._context.first_time("unused opening"):
+        if rendering.unmatched and self._context.first_time("unmatched prompt"):
             self._context.observer.note(
-                f"the template's generation prompt ends with {rendering.unused_opening!r}, which it does not write "
+                f"the template's generation prompt ends with {rendering.unmatched!r}, which it does not write "
                 f"before some answers, as at {place}. They are scored from where the two part."
             )
         return rendering.transcripts

@@ -12,8 +12,9 @@ from tinyds.preprocess.stages.check_losses import is_much
 from tinyds.tokenization.chat import marks
 from tinyds.tokenization.chat.cells import BrokenConversation
 from tinyds.tokenization.chat.encoding import TooLong, marked
+from tinyds.tokenization.chat.habits import shared_length
 from tinyds.tokenization.chat.pairs import Pair, PairLayout
-from tinyds.tokenization.chat.rendering import Transcript, shared_length
+from tinyds.tokenization.chat.rendering import Transcript
 
 TIED = "tied pair"
 

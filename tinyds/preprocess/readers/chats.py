@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from tinyds.core.options import option
 from tinyds.preprocess.documents import EMPTY, UNWANTED, Document, Documents, Place, ReadContext
 from tinyds.preprocess.readers.columns import (
     METADATA_COLUMN,
@@ -18,18 +17,25 @@ from tinyds.preprocess.readers.columns import (
 )
 from tinyds.preprocess.readers.ids import checked_ids, vocabulary_for
 from tinyds.tokenization.chat.cells import BrokenConversation, without_blanks
-from tinyds.tokenization.chat.conversation import COLUMNS, SHARED_COLUMNS, TURN_COLUMNS, Conversation, conversation_in
+from tinyds.tokenization.chat.conversation import (
+    COLUMNS,
+    SHARED_COLUMNS,
+    TURN_COLUMNS,
+    Conversation,
+    conversation_in,
+    without_a_class_label,
+)
 from tinyds.tokenization.chat.labelled import has_labelled_ids, labelled_ids_in
 from tinyds.tokenization.chat.pairs import PAIR_COLUMNS, pair_in
 from tinyds.tokenization.chat.turns import is_flagged_out
-from tinyds.tokenization.chat.unused import unclear_flag, unused_prose
+from tinyds.tokenization.chat.unused import is_like_a_flag, unclear_flag, unused_column
 
 _USUAL_NAMES = {plain_name(column): column for column in (*COLUMNS, *PAIR_COLUMNS)}
 
 
 def read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
     for place, fields in records:
-        record = _under_usual_names(fields, context)
+        record = without_a_class_label(_under_usual_names(fields, context))
         if is_flagged_out(record):
             if context.first_time(UNWANTED):
                 context.observer.note(f"skipping the records whose flag says not to train on them, as at {place}.")
@@ -76,7 +82,7 @@ def _content_if_usable(
     if not context.is_usable(json.dumps(conversations, ensure_ascii=False, default=str), place):
         return None
     _refuse_unclear_flags(place, record, conversations, context)
-    _refuse_unused_prose(place, fields, conversations, context)
+    _refuse_unused_columns(place, fields, conversations, context)
     return "".join(f"{message['content']}\n" for each in conversations for message in each.messages) or "\n"
 
 
@@ -86,23 +92,22 @@ def _refuse_unclear_flags(
     for messages in [each.messages for each in conversations] or [[]]:
         if flag := unclear_flag(record, messages):
             context.refuse(
-                "unused-field",
+                "unclear-flag",
                 f"{place}: {flag}, which cannot be honoured",
                 "An answer is trained on whole or not at all, and no other turn is. Write true or false, or remove it",
             )
 
 
-def _refuse_unused_prose(
+def _refuse_unused_columns(
     place: Place, fields: Fields, conversations: Sequence[Conversation], context: ReadContext
 ) -> None:
     searched = {column: value for column, value in fields.items() if not METADATA_COLUMN.fullmatch(column)}
-    column = unused_prose(searched, conversations)
+    column = unused_column(searched, conversations)
     if column is None:
         return
-    problem = f'{place}: "{column[:60]}" holds much of the record\'s text, and is not part of its conversation'
+    problem = f'{place}: "{column[:60]}" holds text that is not part of its conversation'
     if not context.settings.text_column:
-        way_out = f"Move it into a turn, or name the column of turns with {option('text_column')}"
-        context.refuse("unused-field", problem, way_out)
+        context.refuse("unused-column", problem, "If the model should see it, move it into a turn")
     elif context.first_time("unused prose"):
         context.observer.note(f"{problem}.")
 
@@ -111,11 +116,14 @@ def chat_columns(columns: Iterable[str], context: ReadContext) -> dict[str, str]
     """The columns that a conversation is read from, with the usual name of each. --text-column names the turns."""
     columns = list(columns)
     usual = {column: _USUAL_NAMES[name] for column in columns if (name := plain_name(column)) in _USUAL_NAMES}
+    flags = {column: column for column in columns if is_like_a_flag(column) and column not in usual}
     if not context.settings.text_column:
-        return usual
+        return usual | flags
     turns = column_by_name(columns, context)
+    if turns is None:
+        return {}
     beside = {column: name for column, name in usual.items() if name in (*SHARED_COLUMNS, *PAIR_COLUMNS)}
-    return beside | {turns: "messages"} if turns else {}
+    return beside | flags | {turns: "messages"}
 
 
 def _under_usual_names(fields: Fields, context: ReadContext) -> Fields:

@@ -89,6 +89,12 @@ def _needed(column: str, schema: pa.Schema, context: ReadContext) -> list[str]:
     return columns_needed(column, schema.names, with_text, context)
 
 
+def rows_as_written(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[dict[str, Any]]:
+    types = dict(zip(schema.names, schema.types, strict=True))
+    for row in rows:
+        yield {name: _as_written(types.get(name, pa.null()), value) for name, value in row.items()}
+
+
 def _as_written(data_type: pa.DataType, value: Any, depth: int = 0) -> Any:
     """Undo what a table does to nested records.
 
@@ -101,7 +107,8 @@ def _as_written(data_type: pa.DataType, value: Any, depth: int = 0) -> Any:
     if isinstance(value, list) and data_type.num_fields == 1:
         return [_as_written(data_type.field(0).type, item, depth) for item in value]
     if isinstance(value, dict) and isinstance(data_type, pa.StructType):
-        items = {key: _as_written(data_type[key].type, item, depth + 1) for key, item in value.items()}
+        types = {field.name: field.type for field in data_type}
+        items = {key: _as_written(types.get(key, pa.null()), item, depth + 1) for key, item in value.items()}
         return {key: item for key, item in items.items() if item is not None or not depth}
     return value
 

@@ -89,6 +89,10 @@ class ObjectSources(ExitStack):
 
             return Input(name, partial(read_dataset, name, source, rows), version=rows._fingerprint)
 
+        if settings.packs_conversations and _is_from_datasets(rows, "IterableDataset") and rows.features:
+            from tinyds.preprocess.readers.columnar import rows_as_written
+
+            rows = rows_as_written(rows, rows.features.arrow_schema)
         observer.stage(f"Copying {name}")
         copy = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tinyds-"))) / "items.jsonl"
         digest = xxhash.xxh3_128()

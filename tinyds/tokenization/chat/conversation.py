@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tinyds.tokenization.chat.cells import (
     BrokenConversation,
     first_of,
+    holds_objects,
     list_in,
     parsed,
     truth_of,
@@ -13,12 +14,14 @@ from tinyds.tokenization.chat.cells import (
 )
 from tinyds.tokenization.chat.labelled import TOKEN_COLUMNS
 from tinyds.tokenization.chat.turns import (
+    REASONING_KEYS,
     TRAINING_FLAGS,
     Message,
     drop_undeclared_nulls,
     holds_turns,
     is_answer,
     messages_in,
+    reasoning_key_of,
     text_in,
     tools_in,
     unscored,
@@ -35,7 +38,7 @@ _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 LEADING_COLUMNS = (*TURN_COLUMNS, *QUESTION_COLUMNS, "input_ids")  # each layout has one of these
 # These go with any layout of messages.
 SHARED_COLUMNS = (
-    *(*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *_OPTION_COLUMNS, *_MEDIA_COLUMNS, *TRAINING_FLAGS),
+    *(*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *_OPTION_COLUMNS, *_MEDIA_COLUMNS, *TRAINING_FLAGS, *REASONING_KEYS),
     "chat_template_kwargs",
 )
 COLUMNS = (*LEADING_COLUMNS, *_ANSWER_COLUMNS, *TOKEN_COLUMNS, *SHARED_COLUMNS, "context", "history")
@@ -59,7 +62,26 @@ def conversation_in(record: Mapping[str, Any]) -> Conversation:
         messages = prompt_in(filled) + _answer_in(filled)
     else:
         raise BrokenConversation(f"no conversation in it. It needs {LAYOUTS}")
+    if messages and (column := first_of(REASONING_KEYS, filled)):
+        messages[-1] = _with_reasoning(messages[-1], filled[column])
     return with_shared_columns(messages, filled)
+
+
+def _with_reasoning(answer: Message, reasoning: Any) -> Message:
+    """Give an answer its record's reasoning, unless it has that. A word such as "on" is a setting."""
+    is_reasoning = isinstance(reasoning, str) and (" " in reasoning.strip() or not reasoning.isascii())
+    if not is_reasoning or reasoning_key_of(answer) or reasoning.strip() in answer["content"]:
+        return answer
+    return answer | {REASONING_KEYS[0]: reasoning}
+
+
+def without_a_class_label(record: dict[str, Any]) -> dict[str, Any]:
+    """In a set for classification, "label" is the answer again, and does not say whether that is good."""
+    label, answer = (
+        str(record.get(name)).strip(" .").lower() for name in ("label", first_of(_ANSWER_COLUMNS, record) or "")
+    )
+    is_the_answer = label == answer or truth_of(label) is truth_of(answer) is False
+    return {name: value for name, value in record.items() if name != "label"} if is_the_answer else record
 
 
 def has_answer(messages: list[Message]) -> bool:
@@ -70,15 +92,22 @@ def prompt_in(filled: Mapping[str, Any]) -> list[Message]:
     """The messages that come before any column with an answer."""
     if turns := first_of(TURN_COLUMNS, filled):
         return messages_in(turns, filled[turns])
-    if holds_turns(filled.get("prompt")):  # as in trl, the answers in a prompt are only read
-        return _history_in(filled) + unscored(messages_in("prompt", filled["prompt"]))
+    if column := _column_of_prompting_turns(filled):  # as in trl, the answers in a prompt are only read
+        return _history_in(filled) + unscored(messages_in(column, filled[column]))
     parts = [name for name in (*QUESTION_COLUMNS, "context") if name in filled]
     if "instruction" in parts and "prompt" in parts:  # which is then the same exchange, formatted for some model
         parts.remove("prompt")
+    if "query" in parts and parts[0] != "query":  # beside a question, that may well be the answer, in SQL
+        parts.remove("query")
     if not parts:
         raise BrokenConversation("its instruction or prompt is empty")
-    question = "\n\n".join(text_in(name, filled[name]) for name in parts)
+    question = "\n\n".join(dict.fromkeys(text_in(name, filled[name]) for name in parts))
     return [*_history_in(filled), {"role": "user", "content": question}]
+
+
+def _column_of_prompting_turns(filled: Mapping[str, Any]) -> str | None:
+    column = "prompt" if "prompt" in filled else first_of(QUESTION_COLUMNS, filled)
+    return column if column and holds_turns(filled[column]) else None
 
 
 def with_shared_columns(messages: list[Message], filled: Mapping[str, Any]) -> Conversation:
@@ -102,6 +131,8 @@ def _options_in(filled: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(stated, dict):
         raise BrokenConversation('"chat_template_kwargs" is not an object, or the JSON of one')
     options = {name: parsed(filled[name]) for name in _OPTION_COLUMNS if name in filled} | without_blanks(stated)
+    if not holds_objects(options.get("documents", [])):  # so it is some other column of that name
+        del options["documents"]
     if (thinks := truth_of(options.get("enable_thinking"))) is not None:  # templates ask whether it `is false`
         options["enable_thinking"] = thinks
     return {str(name): value for name, value in options.items() if value != []}
@@ -121,7 +152,7 @@ def _answer_in(filled: Mapping[str, Any]) -> list[Message]:
     column = first_of(_ANSWER_COLUMNS, filled)
     if column is None:
         return []
-    follows_turns = bool(first_of(TURN_COLUMNS, filled)) or holds_turns(filled.get("prompt"))
+    follows_turns = bool(first_of(TURN_COLUMNS, filled) or _column_of_prompting_turns(filled))
     return answer_in(column, filled[column], follows_turns)
 
 

@@ -15,7 +15,8 @@ from tinyds.core.options import option
 from tinyds.tokenization.chat import marks
 from tinyds.tokenization.chat.cells import BrokenConversation
 from tinyds.tokenization.chat.conversation import Conversation
-from tinyds.tokenization.chat.rendering import Renderer, Rendering, Transcript, unguessable
+from tinyds.tokenization.chat.habits import TriedTemplate, unguessable
+from tinyds.tokenization.chat.rendering import Renderer, Rendering, Transcript
 from tinyds.tokenization.chat.turns import Message
 from tinyds.tokenization.vocabulary import keep_special_text_ordinary
 
@@ -32,7 +33,8 @@ class ChatEncoder:
     """`tokenizer` is a `transformers` tokenizer with a chat template, which that library renders in its sandbox."""
 
     def __init__(self, tokenizer: Any, parse_special_tokens: bool = False) -> None:
-        self._renderer = Renderer(tokenizer)
+        self._template = TriedTemplate(tokenizer)
+        self._renderer = Renderer(self._template)
         self._pipeline = _bare_copy(tokenizer.backend_tokenizer)
         self._added = self._pipeline.get_added_tokens_decoder()
         special = [token.content for token in self._added.values() if token.special]
@@ -49,7 +51,7 @@ class ChatEncoder:
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         """The ids after which the assistant's next answer starts."""
-        text = self._renderer.text(self._prepared(Conversation(messages)), add_generation_prompt=True)
+        text = self._template.text(self._prepared(Conversation(messages)), add_generation_prompt=True)
         return self._encoded([text])[0][0].tolist()
 
     def render(
@@ -57,7 +59,7 @@ class ChatEncoder:
     ) -> Rendering:
         """Apply the template. In the result, the special tokens that a message spells go by their aliases."""
         conversation = self._prepared(conversation)
-        text = self._renderer.text(conversation)
+        text = self._template.text(conversation)
         n_turns = len(conversation.messages)
         is_too_long = len(text) > max_characters
         if not is_too_long and (n_turns > _FEW_TURNS or len(text) > MAX_ENCODED_CHARACTERS):
@@ -100,7 +102,7 @@ class ChatEncoder:
         """Try the template, and return the added token that ends a plain answer, if one does."""
         messages = [{"role": role, "content": "Hello."} for role in ("user", "assistant")]
         try:
-            if not self._renderer.writes_answers():
+            if not self._template.writes_answers():
                 raise UserError(
                     f"the chat template does not write the assistant's answers. Give another {option('chat_template')}."
                 )
@@ -113,7 +115,7 @@ class ChatEncoder:
         return next(iter(last_ids & self._added.keys()), None)
 
     def _prepared(self, conversation: Conversation) -> Conversation:
-        adapted = self._renderer.adapted(conversation)
+        adapted = conversation._replace(messages=list(map(self._template.adapted, conversation.messages)))
         return Conversation(*map(self._swapped, adapted))
 
     def _encoded(self, texts: Sequence[str]) -> list[tuple[np.ndarray, Encoding]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinyds.tokenization.chat.cells import BrokenConversation, list_in
 
-MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")  # 1 for each token that is scored
+MASK_COLUMNS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")  # 1 for each token that is scored
 _FOR_EACH_TOKEN = ("input_ids", "labels", "attention_mask", "position_ids", *MASK_COLUMNS)
 TOKEN_COLUMNS = (*_FOR_EACH_TOKEN, "seq_lengths")
 IGNORED_LABEL = -100

@@ -13,7 +13,7 @@ from tinyds.tokenization.chat.conversation import (
     prompt_in,
     with_shared_columns,
 )
-from tinyds.tokenization.chat.rendering import shared_length
+from tinyds.tokenization.chat.habits import shared_length
 from tinyds.tokenization.chat.turns import Message, holds_turns, is_answer, unscored
 
 _CHOSEN_COLUMNS = ("chosen", "chosen_response")

@@ -8,10 +8,12 @@ from tinyds.tokenization.chat.cells import (
     BrokenConversation,
     first_of,
     holds_objects,
+    is_blank,
     is_missing,
     list_in,
     parsed,
     truth_of,
+    without_blanks,
 )
 
 Message = dict[str, Any]
@@ -31,7 +33,12 @@ _ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "bot", "model", *_CALLING_ROLES], "assistant"),
     **dict.fromkeys(["observation", "function", "tool_response", "function_response"], "tool"),
 }
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+class JsonText(str):
+    """The text of a tool's result that was given as an object. Some templates want the object back."""
 
 
 def is_answer(message: Message) -> bool:
@@ -40,12 +47,17 @@ def is_answer(message: Message) -> bool:
 
 
 def is_flagged_out(fields: Mapping[str, Any]) -> bool:
-    """Whether a turn or a record says that it is not to be trained on. A number under "label" may be a category."""
+    """Whether a turn or a record says that it is not to be trained on."""
     for flag, meaning_yes in TRAINING_FLAGS.items():
-        is_a_flag = flag in fields and (flag != "label" or str(fields[flag]).strip().isalpha())
-        if is_a_flag and truth_of(fields[flag]) is (not meaning_yes):
+        truth = truth_of(fields.get(flag))
+        may_be_a_category = flag == "label" and str(fields.get(flag)).strip().lower() != "false"  # such as 0, or "no"
+        if truth is not None and truth != meaning_yes and not may_be_a_category:
             return True
     return False
+
+
+def reasoning_key_of(message: Message) -> str | None:
+    return next((key for key in REASONING_KEYS if not is_blank(message.get(key))), None)
 
 
 def unscored(messages: list[Message]) -> list[Message]:
@@ -62,7 +74,16 @@ def messages_in(column: str, value: Any) -> list[Message]:
     turns = parsed(value)
     is_one_turn = isinstance(turns, dict) and isinstance(turns.get("role") or turns.get("from"), str)
     turns = [turns] if is_one_turn else list_in(column, turns)
-    return [_message(f'turn {number} of "{column}"', parsed(turn)) for number, turn in enumerate(turns, 1)]
+    messages: list[Message] = []
+    for number, turn in enumerate(map(parsed, turns), 1):
+        message = _message(f'turn {number} of "{column}"', turn)
+        is_only_a_call = str(turn.get("role") or turn.get("from")).strip().lower() in _CALLING_ROLES
+        if is_only_a_call and messages and is_answer(messages[-1]) and is_answer(message) and not message["content"]:
+            # The model writes its words and all its calls in one turn, and stops only then.
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
 
 
 def _message(place: str, turn: Any) -> Message:
@@ -82,15 +103,15 @@ def _message(place: str, turn: Any) -> Message:
     content: Any = message.pop(content_key) if content_key else ""
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if spelt.lower() in _CALLING_ROLES and not calls:
-        calls, content = content, ""
+        calls, content = _call_and_reasoning(place, content)
     if calls:
         message["tool_calls"] = _calls(place, calls)
     elif not first_of(_CONTENT_KEYS, turn):
         raise BrokenConversation(f'{place} has no "content" or "value"')
 
-    if role == "tool" and isinstance(content, dict | list) and not _holds_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    if _holds_parts(content) and (thoughts := [part for part in content if part.get("type") in REASONING_KEYS]):
+    if role == "tool" and isinstance(content, dict | list) and not _holds_text_parts(content):
+        content = JsonText(json.dumps(content, ensure_ascii=False, default=str))
+    if holds_objects(content) and (thoughts := [part for part in content if part.get("type") in REASONING_KEYS]):
         message[REASONING_KEYS[0]] = "".join(_text_of_part(place, part) for part in thoughts)
         content = [part for part in content if part not in thoughts]
     return message | {"role": role, "content": text_in(place, content)}
@@ -102,45 +123,69 @@ def text_in(place: str, value: Any) -> str:
         return value
     if isinstance(value, int | float):
         return json.dumps(value)
-    if _holds_parts(value) and all(part.get("type", "text") in _TEXT_PARTS for part in value):
+    if _holds_text_parts(value):
         return "".join(_text_of_part(place, part) for part in value)
     raise BrokenConversation(f"{place} holds something other than text")
 
 
-def _holds_parts(value: Any) -> bool:
-    return holds_objects(value) and all("type" in part or part.keys() == {"text"} for part in value)
+def _holds_text_parts(value: Any) -> bool:
+    return holds_objects(value) and all(part.get("type") in _TEXT_PARTS or part.keys() == {"text"} for part in value)
 
 
 def _text_of_part(place: str, part: dict[str, Any]) -> str:
+    if is_flagged_out(part):
+        raise BrokenConversation(f"a part of {place} is flagged as not to be trained on, and only a whole turn can be")
     for key in (*_CONTENT_KEYS, *REASONING_KEYS):
         if isinstance(part.get(key), str):
             return part[key]
     raise BrokenConversation(f"{place} holds something other than text")
 
 
+def _call_and_reasoning(place: str, content: Any) -> tuple[Any, str]:
+    """Divide the content of a turn that is only a call. Reasoning may come before that."""
+    if is_blank(content):
+        raise BrokenConversation(f"the call in {place} is empty")
+    if not isinstance(content, str) or not content.lstrip().startswith("<think>"):
+        return content, ""
+    reasoning, closing, call = content.partition("</think>")
+    return call, reasoning + closing
+
+
 def _calls(place: str, value: Any) -> list[Any]:
     calls = parsed(value)
     if not isinstance(calls, list | dict):
         raise BrokenConversation(f"the call in {place} is not JSON with a name and arguments")
-    return [_under_function(parsed(call), ("name", "arguments")) for call in _as_list(calls)]
+    return [_call(place, parsed(call)) for call in _as_list(calls)]
+
+
+def _call(place: str, call: Any) -> Any:
+    """Give a call the form {"type": "function", "function": {"name": ..., "arguments": ...}}, if it has a name."""
+    if not isinstance(call, dict):
+        return call
+    function = without_blanks(function_of(call) or call)
+    if "name" not in function:
+        return call
+    key = first_of(_ARGUMENT_KEYS, function)
+    if key is None and (unread := function.keys() - {"name", "id", "type", "index"}):
+        raise BrokenConversation(f'the call in {place} has "{min(map(str, unread))}", and no "arguments"')
+    others = {name: value for name, value in without_blanks(call).items() if name not in ("name", key)}
+    return others | {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": function.get(key or "", {})},
+    }
 
 
 def tools_in(value: Any) -> list[Any] | None:
-    tools = [_without_nulls(parsed(tool)) for tool in list_in("tools", _as_list(parsed(value)))]
-    return [_under_function(tool, keys=None) for tool in tools] or None
+    if isinstance(value, str) and value.strip() in ("null", "None"):
+        return None
+    return [_tool(_without_nulls(parsed(tool))) for tool in list_in("tools", _as_list(parsed(value)))] or None
 
 
-def _under_function(item: Any, keys: tuple[str, ...] | None) -> Any:
-    """Give a bare call or tool the form {"type": "function", "function": ...}. `keys` go inside, or else all do."""
-    if not isinstance(item, dict):
-        return item
-    if "function" in item:
-        return item if "type" in item else {"type": "function"} | item
-    if "name" not in item:
-        return item
-    inside = {key: value for key, value in item.items() if key != "type" and key in (keys or item)}
-    outside = {key: value for key, value in item.items() if key not in inside}
-    return {"type": "function"} | outside | {"function": inside}
+def _tool(tool: Any) -> Any:
+    """Give a bare description the form {"type": "function", "function": ...}."""
+    if not isinstance(tool, dict) or "name" not in tool:
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def _without_nulls(schema: Any) -> Any:
