@@ -38,6 +38,15 @@ LAYOUTS = {
         "chosen": {"from": "gpt", "value": chosen},
         "rejected": {"from": "gpt", "value": rejected},
     },
+    "begun in the prompt": lambda prompt, chosen, rejected: {
+        "prompt": [*EARLIER, user(prompt)],
+        "chosen": [user(prompt), assistant(chosen)],
+        "rejected": [user(prompt), assistant(rejected)],
+    },
+    "swift": lambda prompt, chosen, rejected: {
+        "messages": [*EARLIER, user(prompt), assistant(chosen)],
+        "rejected_response": rejected,
+    },
     "alpaca": lambda prompt, chosen, rejected: {
         "history": [["Hi.", "Hello."]],
         "instruction": prompt,
@@ -82,7 +91,7 @@ def test_every_layout_of_turns_in_every_format_scores_the_two_last_answers(layou
     [
         ({"prompt": "It is", "chosen": " blue.", "rejected": " big."}, {}, ("It is[ blue.<eos>]", "It is[ big.<eos>]")),
         ({"chosen": "It is red.", "rejected": "It is no<|endoftext|>"}, {}, ("It is[ red.<eos>]", "It is[ no<eos>]")),
-        ({"chosen": "a", "rejected": "b"}, {}, ("<eos>[a<eos>]", "<eos>[b<eos>]")),
+        ({"asked": "a", "chosen": "b", "rejected": "c"}, {"text_column": "asked"}, ("a[b<eos>]", "a[c<eos>]")),
         (
             {"prompt": "a", "chosen": "b", "rejected": "c"},
             {"chat": True},
@@ -134,6 +143,9 @@ def test_pairs_lie_whole_in_blocks_and_tied_or_long_ones_are_counted(pack, capsy
             {"prompt": [user("a")], "chosen": [assistant("b", weight=0)], "rejected": [assistant("c")]},
             "must have an answer",
         ),
+        ({"asked": "Where?", "chosen": "Paris.", "rejected": "Pisa."}, 'no "prompt"'),
+        ({"system": "s", "chosen": "It is a", "rejected": "It is b"}, "no place for"),
+        ({"messages": EARLIER, "chosen": "a", "rejected": "b"}, "ends with an answer"),
         ({"prompt": [user("a")], "chosen": [], "rejected": [assistant("c")]}, '"chosen" is empty'),
     ],
 )

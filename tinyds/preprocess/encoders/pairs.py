@@ -32,6 +32,8 @@ class PairEncoder(ConversationEncoder):
         texts = [pair.texts() for pair in map(_pair_of, chats) if pair.layout is PairLayout.TEXT]
         if texts and self._state.text_pairs_are_plain is None:
             self._state.text_pairs_are_plain = self._are_plain(texts)
+        if any(pair.layout is PairLayout.WHOLE_TEXTS for pair in map(_pair_of, chats)):
+            self._context.observer.note("a pair of texts with no prompt is packed as plain text, in no chat template.")
         return super()._encoded(chats)
 
     def _are_plain(self, texts: list[tuple[str, str, str]]) -> bool:

@@ -123,14 +123,19 @@ def chat_columns(columns: Iterable[str], context: ReadContext) -> dict[str, str]
     if turns is None:
         return {}
     beside = {column: name for column, name in usual.items() if name in (*SHARED_COLUMNS, *PAIR_COLUMNS)}
-    return beside | flags | {turns: "messages"}
+    return beside | flags | {turns: _named_column(context)}
+
+
+def _named_column(context: ReadContext) -> str:
+    """What --text-column stands for. A pair's prompt may be turns or text."""
+    return "prompt" if context.settings.preferences else "messages"
 
 
 def _under_usual_names(fields: Fields, context: ReadContext) -> Fields:
     record = {}
     for column, usual in chat_columns(fields, context).items():
         value = fields[column]
-        if usual == "messages":
+        if usual == _named_column(context):
             for key in nested_keys(column, context):
                 value = value.get(key) if isinstance(value, dict) else None
         record[usual] = value

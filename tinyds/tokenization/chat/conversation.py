@@ -35,6 +35,7 @@ _TOOL_COLUMNS = ("tools", "functions")
 _OPTION_COLUMNS = ("enable_thinking", "reasoning_effort", "documents")  # which are options of the template
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
+CHAT_ONLY_COLUMNS = (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, "chat_template_kwargs", "enable_thinking")
 LEADING_COLUMNS = (*TURN_COLUMNS, *QUESTION_COLUMNS, "input_ids")  # each layout has one of these
 # These go with any layout of messages.
 SHARED_COLUMNS = (
