@@ -160,6 +160,20 @@ def test_in_bf16_the_rewards_start_at_zero_even_if_the_template_adds_tokens(tuni
         assert first == approx(0, abs=1e-6) and last != approx(0, abs=1e-4), tag
 
 
+@pytest.mark.parametrize("tuning", [{"model.rms_norm_eps": 0.01}, {"lora.rank": 2}])
+def test_eval_builds_the_reference_as_training_did(tuning, stock_model, tmp_path):
+    flags = {"preferences": True, "chat": True, "tokenizer": stock_model, "block_size": 128, "validation": 0.2}
+    data = tinyds.prep(rows_of(30, 0), out=tmp_path / "data", **flags)
+    result = tinyds.train(settings(data, tmp_path / "run", **chosen_settings(stock_model, max_steps=2, **tuning)))
+    assert tinyds.evaluate(result.run)["loss"] == approx(result.results["eval"]["loss"], abs=1e-6)
+
+
+def test_dropout_that_a_model_reads_from_its_config_is_off_too(stock_model, pairs, tmp_path):
+    base = saved_model("falcon", stock_model, tmp_path / "base", hidden_dropout=0.3, attention_dropout=0.3)
+    tinyds.train(settings(pairs, tmp_path / "run", **chosen_settings(base, max_steps=1)))
+    assert curve(tmp_path / "run", "train/rewards/chosen") == approx([0], abs=1e-6)
+
+
 def test_a_loss_of_ones_own_may_take_pairs(stock_model, pairs, tmp_path):
     from tinyds.losses.dpo import DirectPreference, sides_of
 
@@ -195,7 +209,7 @@ def test_what_would_be_wrong_is_refused(stock_model, pairs, data, undisturbed, t
         status, _, errors = cli("plan", *words(settings(folder, tmp_path, **chosen | changes)))
         assert status == 2 and complaint in errors, errors
     status, _, errors = cli("eval", stock_model, "--data", pairs)
-    assert status == 2 and "not from a run of dpo" in errors
+    assert status == 2 and "whose loss.type is dpo" in errors
 
 
 def test_a_resume_needs_the_reference_as_it_was(stock_model, pairs, tmp_path, cli):
@@ -208,4 +222,8 @@ def test_a_resume_needs_the_reference_as_it_was(stock_model, pairs, tmp_path, cl
     saved_model("llama", stock_model, base, **{"hidden_size": 20, "intermediate_size": 35, "num_hidden_layers": 3})
     status, _, errors = cli("train", *words(chosen))
     assert status == 2 and "have changed since step 1" in errors
-    assert tinyds.train(chosen | {"loss.reference": str(stock_model)}).finished
+    status, _, errors = cli("eval", tmp_path / "run")
+    assert status == 2 and "has changed since" in errors
+    tinyds.train(chosen | {"loss.reference": str(stock_model), "training.stop_at_step": 2})
+    assert tinyds.train(chosen).finished
+    assert tinyds.evaluate(tmp_path / "run")["reference"] == str(stock_model)

@@ -235,15 +235,19 @@ def _kept_in_16_bits(model: LanguageModel, rules: StepRules) -> set[torch.Tensor
     In bf16 those include the embeddings and the norms, which puts the residual stream in it, as on the sharded engines.
     A reference has its stream in the precision of the model's, so that the two round alike and rewards start at 0.
     """
-    chosen: set[torch.Tensor] = set()
-    has_bf16_stream = False
-    for adapter in filter(lambda adapter: adapter.is_stock, reversed(model.adapters)):
+
+    def unsaved_in(adapter: ModelAdapter) -> set[torch.Tensor]:
         named = adapter.module.named_parameters()
-        unsaved = {parameter for name, parameter in named if adapter is not model.adapter or name in rules.in_base}
-        modules = list(adapter.module.modules())
-        embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-        if adapter is model.adapter or not rules.loss.has_reference:
-            has_bf16_stream = rules.settings.precision == "bf16" and embeddings <= unsaved
+        return {parameter for name, parameter in named if adapter is not model.adapter or name in rules.in_base}
+
+    def embeddings_of(adapter: ModelAdapter) -> set[torch.Tensor]:
+        return {module.weight for module in adapter.module.modules() if isinstance(module, nn.Embedding)}
+
+    chosen: set[torch.Tensor] = set()
+    for adapter in filter(lambda adapter: adapter.is_stock, model.adapters):
+        unsaved, embeddings, modules = unsaved_in(adapter), embeddings_of(adapter), adapter.module.modules()
+        leading = model.adapter if rules.loss.has_reference else adapter
+        has_bf16_stream = rules.settings.precision == "bf16" and embeddings_of(leading) <= unsaved_in(leading)
         for module in modules:
             parameters = dict(module.named_parameters(recurse=False))
             is_in_the_stream = isinstance(module, nn.Embedding) or type(module).__name__.endswith("Norm")

@@ -54,9 +54,8 @@ class Runner(nn.Module):
             wrap_blocks_in_training(model.adapter, self._anchoring)
 
     def train(self, mode: bool = True) -> "Runner":
-        super().train(mode)
-        if self.teacher:
-            self.teacher.eval()
+        self.training = mode
+        self.language_model.set_training(mode)
         return self
 
     def forward(self, function: ModelFunction, *batch_fields: Any) -> Tensor:

@@ -15,10 +15,9 @@ from tinyds.data.packed import Corpus, document_start_id, sequence_length, token
 from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.runner import Inference, Runner
 from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
+from tinyds.evaluation.reference import reference_and_loss
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
-from tinyds.losses.base import Loss
-from tinyds.losses.dpo import DirectPreference
 from tinyds.models.checks import check_models_tokenizer
 from tinyds.models.config import ModelConfig, context_of
 from tinyds.models.folder import SavedModel, open_model
@@ -64,13 +63,13 @@ def score_model(
                 source, saved.model.config, data, split, seq_len, batch_tokens, guard, world
             )
             if corpus.primary.has_pairs:
-                reference, loss = _reference_and_loss(source, corpus)
-                frozen = _ready(open_model(locate_model(reference), trust_remote_code, guard), world)
-                if frozen.adapter.config.vocab_size < corpus.primary.manifest.vocab_size:
-                    raise UserError(f"{corpus.primary.path} has more token ids than the reference, {reference}.")
+                place, reference, loss = reference_and_loss(source, corpus, trust_remote_code, guard)
+                frozen = _ready(reference, world)
                 with_reference = LanguageModel(saved.model, traits, language_model.attention, teacher=frozen)
                 comparing = Inference(Runner(with_reference).to(world.device), world)
-                results |= evaluate_split(comparing, corpus, split, batcher, loss=loss) | {"reference": reference}
+                results |= evaluate_split(comparing, corpus, split, batcher, loss=loss) | {
+                    "reference": location_of(place)
+                }
             else:
                 results |= evaluate_split(inference, corpus, split, batcher)
             results |= {"split": split, "seq_len": batcher.seq_len}
@@ -88,20 +87,6 @@ def _ready(saved: SavedModel, world: World) -> LanguageModel:
     saved.model.move_attributes(world.device)
     attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
     return LanguageModel(saved.model, traits, attention)
-
-
-def _reference_and_loss(source: str, corpus: Corpus) -> tuple[str, Loss]:
-    """Pairs are scored against the reference, and with the beta, of the run that the model is from."""
-    run = run_of(source)
-    recorded = run.settings() if run else {}
-    if recorded.get("loss.type") != "dpo":
-        raise UserError(
-            f"{corpus.primary.path} holds preference pairs, and {source} is not from a run of dpo, so it has no "
-            f"reference to be compared with. Give other {option('data')}."
-        )
-    dpo = DirectPreference(recorded["loss.beta"])
-    reference = recorded.get("loss.reference") or recorded["model.pretrained"]
-    return reference, Loss(dpo, dpo.count, has_reference=True, takes_pairs=True)
 
 
 def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:

@@ -204,6 +204,7 @@ class LanguageModel:
         self.teacher = teacher
         self.step = 1  # that is being taken, for a loss that follows a schedule
         self.is_frozen = False
+        self.trains_with_noise = True  # such as dropout
         if teacher:
             teacher.is_frozen = True
         self.metrics = StepMetrics()
@@ -232,6 +233,15 @@ class LanguageModel:
     def adapters(self) -> list[ModelAdapter]:
         """All that an engine must hold: any teacher, and the model."""
         return [*([self.teacher.adapter] if self.teacher else []), self.adapter]
+
+    def set_training(self, mode: bool) -> None:
+        """A teacher always runs as in evaluation. So does a model that trains without noise, but for its adapters."""
+        self.adapter.module.train(mode and self.trains_with_noise)
+        if self.teacher:
+            self.teacher.adapter.module.eval()
+        if not self.trains_with_noise:
+            for layer in lora.layers_of(self.adapter.module):
+                layer.training = mode
 
     def add_gradient_term(self, zero: Tensor) -> None:
         """Have a zero added to this micro-batch's training loss, for the sake of its gradient."""

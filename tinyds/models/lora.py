@@ -70,9 +70,13 @@ def add_to(model: nn.Module, record: LoraRecord) -> None:
         layer.lora_scale, layer.lora_dropout = record.alpha / record.rank, record.dropout
 
 
+def layers_of(model: nn.Module) -> list[LowRankAdapted]:
+    return [module for module in model.modules() if isinstance(module, LowRankAdapted)]
+
+
 @contextlib.contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    layers = [module for module in model.modules() if isinstance(module, LowRankAdapted)]
+    layers = layers_of(model)
     for layer in layers:
         layer.lora_is_on = False
     try:

@@ -10,6 +10,13 @@ from tinyds.models.spec import ModelSpec
 from tinyds.models.weights import NamedTensors
 
 
+def weights_sha256(source: str) -> str:
+    stored = open_weights(source)
+    if not stored.names:
+        stored = converted_weights(source)
+    return stored.sha256(stored.names)
+
+
 @dataclass(frozen=True)
 class Teacher:
     spec: ModelSpec
@@ -21,10 +28,7 @@ class Teacher:
     @functools.cached_property
     def sha256(self) -> str:
         assert self.spec.settings.pretrained
-        stored = open_weights(self.spec.settings.pretrained)
-        if not stored.names:
-            stored = converted_weights(self.spec.settings.pretrained)
-        return stored.sha256(stored.names)
+        return weights_sha256(self.spec.settings.pretrained)
 
     def build(self) -> ModelAdapter:
         model = self.spec.build()

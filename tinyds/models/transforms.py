@@ -30,20 +30,6 @@ def fuse_gelu(model: ModelAdapter) -> None:
             module.forward = _TANH_GELU
 
 
-def remove_dropout(model: ModelAdapter) -> None:
-    """Set every rate of dropout to 0, but LoRA's. Unlike the other transforms, this changes the results."""
-    for module in model.module.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if isinstance(value, float) and is_a_dropout_rate(name) and name != "lora_dropout":
-                setattr(module, name, 0.0)
-
-
-def is_a_dropout_rate(name: str) -> bool:
-    return "dropout" in name or name.endswith(("pdrop", "layerdrop"))
-
-
 def compile_blocks(model: ModelAdapter) -> None:
     """Compile each block, and the norms around them, which would otherwise make several passes over memory each."""
     wrap_blocks_in_training(model, _compiled)

@@ -16,7 +16,6 @@ from tinyds.losses.base import Loss
 from tinyds.models.pretrained import listed
 from tinyds.models.spec import ModelSpec
 from tinyds.models.split_trial import obstacle_to_splitting
-from tinyds.models.transforms import is_a_dropout_rate
 from tinyds.planning.plan import DataPlan, Plan
 from tinyds.runs.run_folder import RunFolder
 from tinyds.tokenization.tokenizer import DEFAULT_TEMPLATE, Tokenizer, open_tokenizer, same_tokenizer
@@ -60,7 +59,7 @@ def check_pairs(config: Config, loss: Loss, data: DataPlan, guard: Guard) -> Non
     if config.settings.training.sequence_parallel_size > 1:
         raise UserError(f"the loss {name} needs each pair on one rank, so training.sequence_parallel_size must be 1.")
     for key, value in config.settings.flat().items():
-        is_dropout = key.startswith("model.") and is_a_dropout_rate(key)
+        is_dropout = key.startswith("model.") and key.endswith(("dropout", "pdrop", "layerdrop", "jitter_noise"))
         if loss.has_reference and is_dropout and value and config.stated(key) and not config.sources[key].is_record:
             guard.refuse(
                 "ignored-setting", f"{key} has no effect, as the loss {name} runs without dropout", "Remove it"

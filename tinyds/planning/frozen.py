@@ -1,8 +1,10 @@
 """The weights that a run uses and never saves: the base that it trains on top of, and a teacher or a reference."""
 
+import contextlib
 from pathlib import Path
 
-from tinyds.config.resolve import Config, load_config
+from tinyds.config import kept
+from tinyds.config.resolve import Config, load_config, with_values
 from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.user_code import names_code
@@ -16,7 +18,7 @@ from tinyds.models.teacher import Teacher
 from tinyds.models.weights import StoredWeights
 from tinyds.planning.model import plan_model
 from tinyds.planning.plan import DataPlan
-from tinyds.runs.locate import locate_weights
+from tinyds.runs.locate import locate_weights, may_be_pruned
 from tinyds.runs.state import Base, TrainerState
 from tinyds.storage.urls import location_of
 
@@ -55,13 +57,15 @@ def plan_frozen_model(
         return None
     role = "teacher" if loss.has_teacher else "reference"
     name = getattr(config.settings.loss, role)
-    if name is None or (loss.has_reference and name == config.settings.model.pretrained):
+    if name is None or (loss.has_reference and _are_one_model(name, model.settings.pretrained)):
         if saved and name is None:
             _refuse_another_loss_before(saved, config.settings.loss.type)
         frozen = _model_as_it_began(model)
     else:
         frozen = Teacher(_named_model(config, role, name, data, guard))
 
+    if frozen and may_be_pruned(source := str(frozen.spec.settings.pretrained)):
+        guard.warn(f"the run of {source} may prune it, and this run cannot resume without its {role}. Use an export.")
     is_named_alike = saved is not None and saved.teacher_sha256 and saved.settings[f"loss.{role}"] == name
     if frozen and saved and is_named_alike and saved.teacher_sha256 != frozen.sha256:
         raise UserError(
@@ -70,6 +74,21 @@ def plan_frozen_model(
             "checkpoint of that run."
         )
     return frozen
+
+
+def with_saved_reference(config: Config, saved: TrainerState | None) -> Config:
+    """A run that has named its reference keeps it, though a later command leaves that out."""
+    key = "loss.reference"
+    if saved is None or not saved.settings[key] or config.stated(key):
+        return config
+    is_the_same_loss = saved.settings["loss.type"] == config.settings.loss.type
+    return with_values(config, {key: saved.settings[key]}, kept.ORIGIN) if is_the_same_loss else config
+
+
+def _are_one_model(name: str, located: str | None) -> bool:
+    with contextlib.suppress(UserError):  # which planning the named model raises again, with more to say
+        return located is not None and Path(locate_weights(name)).resolve() == Path(located).resolve()
+    return False
 
 
 def _refuse_another_loss_before(saved: TrainerState, loss: str) -> None:

@@ -19,7 +19,7 @@ from tinyds.models.config import context_of
 from tinyds.models.spec import ModelSpec
 from tinyds.planning import branch, checks, recipe
 from tinyds.planning.code import changed_code, load_own_code, require_trust_in_a_record
-from tinyds.planning.frozen import plan_frozen_model
+from tinyds.planning.frozen import plan_frozen_model, with_saved_reference
 from tinyds.planning.loss import plan_loss, try_own_loss
 from tinyds.planning.model import CONTEXT_ORIGIN, plan_model, with_trained_context
 from tinyds.planning.optimizer import plan_optimizer, try_own_schedule, with_own_schedule
@@ -60,6 +60,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     code = load_own_code(config)
     if saved:
         warnings += [f"{change} since step {saved.progress.step:,}." for change in changed_code(code, saved)]
+    config = with_saved_reference(config, saved)
     loss, loss_settings = plan_loss(config, code.get("loss.type"), guard)
     checks.check_pairs(config, loss, data, guard)
     teacher = plan_frozen_model(config, loss, model, data, saved, guard)

@@ -46,6 +46,7 @@ _FEW_STEPS = 140
 _MANY_STEPS = 1000
 
 _TUNING_RATE = 6e-4  # at the preset's width
+_DPO_RATE = 1e-4  # likewise, and as in the preset of that name
 _CAPABLE_WIDTH = 512
 _LORA_RATE_FACTOR = 10  # its matrices start at zero, and their product moves a weight far less than a step would
 _FEWEST_STEPS_A_PASS = 100
@@ -206,11 +207,15 @@ def _with_chat_learning_rate(config: Config, width: int) -> Config:
     key = _LEARNING_RATE
     if config.origin(key) not in _CHAT_PRESETS:
         return config
-    narrowness = min(1, _SMALL_WIDTH / width)
-    factor = narrowness * max(narrowness, _SMALL_WIDTH / _CAPABLE_WIDTH)
+    factor = _chat_rate_factor(width)
     return with_ruled_values(
         config, {key: float(f"{config.settings.training.learning_rate * factor:.3g}")}, CHAT_ORIGIN
     )
+
+
+def _chat_rate_factor(width: int) -> float:
+    narrowness = min(1, _SMALL_WIDTH / width)
+    return narrowness * max(narrowness, _SMALL_WIDTH / _CAPABLE_WIDTH)
 
 
 def _with_tuning_rates(config: Config, width: int) -> Config:
@@ -225,6 +230,8 @@ def _with_tuning_rates(config: Config, width: int) -> Config:
     }
     if config.origin(_LEARNING_RATE) != CHAT_ORIGIN:
         rate = min(training.learning_rate, _TUNING_RATE * min(1, _SMALL_WIDTH / width))
+        if config.settings.loss.type == "dpo":
+            rate = min(rate, _DPO_RATE * _chat_rate_factor(width))
         ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
     if config.settings.lora.rank:
         ruled[_LEARNING_RATE] = float(f"{_LORA_RATE_FACTOR * ruled.get(_LEARNING_RATE, training.learning_rate):.3g}")

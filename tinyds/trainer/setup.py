@@ -73,10 +73,7 @@ def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup 
     """Build the model for training. A stock one has no weights yet."""
     training, attention = plan.training, plan.attention_on(device)
     adapter = plan.model.build()
-    adapter.module.train()
     transforms.fuse_gelu(adapter)
-    if plan.loss.has_reference:  # its noise would be taken for a difference from the reference
-        transforms.remove_dropout(adapter)
     if training.torch_compile:
         transforms.compile_blocks(adapter)
     if training.gradient_checkpointing:
@@ -89,6 +86,8 @@ def build_model(plan: Plan, device: torch.device, sequence_group: SequenceGroup 
         )
         transforms.fuse_gelu(teacher.adapter)
     model = LanguageModel(adapter, plan.model.traits, attention, training.torch_compile, sequence_group, teacher)
+    model.trains_with_noise = not plan.loss.has_reference  # noise would pass for a difference from the reference
+    model.set_training(True)
     for each in model.adapters:
         each.move_attributes(device)
     return model
