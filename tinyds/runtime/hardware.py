@@ -1,5 +1,6 @@
 """What the devices can do, and the process-wide switches that make them fast."""
 
+import os
 import contextlib
 import ctypes
 import dataclasses
@@ -126,6 +127,9 @@ def fast_matrix_products(device: torch.device, tf32: bool) -> Iterator[None]:
         if device.type == "cuda":
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
         else:
+            # torch keeps a plan for each of the last 1,024 shapes of product. Conversations bring new shapes in every
+            # step, and those plans then pin hundreds of MB of the heap. It reads this at its first such product.
+            os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
             _choose_matrix_library()
         yield
     finally:
