@@ -151,6 +151,12 @@ def epochs_in(plan):
     return float(re.search(r"([\d.]+) epochs", plan)[1])
 
 
+@pytest.mark.parametrize(("changes", "rate"), [([], "0.004"), (["lora.rank=2"], "0.01")])
+def test_loras_rate_under_the_chat_preset_has_a_limit(changes, rate, stock_model, chat_data, cli):
+    out = cli("plan", "--config", "chat", f"data.path={chat_data}", f"model.pretrained={stock_model}", *changes)[1]
+    assert f"learning rate {rate}," in out
+
+
 def test_the_chat_preset_scales_to_the_model_and_the_data(chat_data, cli):
     out = cli("plan", "--config", "chat", f"data.path={chat_data}", "model.hidden_size=512")[1]
     assert "learning rate 0.00025" in out and "4 sequences of 128 tokens" in out

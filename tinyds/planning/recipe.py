@@ -49,6 +49,7 @@ _TUNING_RATE = 6e-4  # at the preset's width
 _DPO_RATE = 1e-4  # likewise, and as in the preset of that name
 _CAPABLE_WIDTH = 512
 _LORA_RATE_FACTOR = 10  # its matrices start at zero, and their product moves a weight far less than a step would
+_HIGHEST_LORA_RATE = 1e-2
 _FEWEST_STEPS_A_PASS = 100
 _LARGEST_CHAT_BATCH = 128
 _OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "embedding_weight_decay", *_LARGE_MOMENTA, *_LARGE_GUARDS)
@@ -234,7 +235,8 @@ def _with_tuning_rates(config: Config, width: int) -> Config:
             rate = min(rate, _DPO_RATE * _chat_rate_factor(width))
         ruled[_LEARNING_RATE] = float(f"{rate:.3g}")
     if config.settings.lora.rank:
-        ruled[_LEARNING_RATE] = float(f"{_LORA_RATE_FACTOR * ruled.get(_LEARNING_RATE, training.learning_rate):.3g}")
+        rate = _LORA_RATE_FACTOR * ruled.get(_LEARNING_RATE, training.learning_rate)
+        ruled[_LEARNING_RATE] = float(f"{min(rate, _HIGHEST_LORA_RATE):.3g}")
     given, values = config.settings.flat(), {}
     for key, value in ruled.items():
         is_as_given = config.kept.get(key, value) == given[key]  # and then it keeps the origin that it has
