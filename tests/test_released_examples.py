@@ -86,3 +86,11 @@ def test_a_half_done_prep_goes_on_to_the_same_tokens(examples, cli, monkeypatch)
     status, output, errors = cli(*command.split())
     assert status == 0 and "resuming after" in output + errors
     assert json.loads(Path("half-packed/manifest.json").read_text())["fingerprint"] == HALF_PACKED_FINGERPRINT
+
+
+def test_plain_chats_come_out_as_the_release_packed_them(examples, cli):
+    before = json.loads(Path("chats/manifest.json").read_text())["fingerprint"]
+    command = "prep chats.jsonl --chat --tokenizer text/tokenizer --block-size 128 --validation 0.1 --out chats"
+    assert cli(*command.split())[0] == 0
+    assert json.loads(Path("chats/manifest.json").read_text())["fingerprint"] == before
+    assert "is up to date" in cli(*command.split())[1]

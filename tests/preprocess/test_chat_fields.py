@@ -50,6 +50,8 @@ def test_a_flag_leaves_out_its_turn_or_its_row(flag, scored, tmp_path):
         ({"question": "2 + 2?", "steps": f"To find 2 + 2? {PROSE}", "answer": "4"}, '"steps" holds'),
         ({"question": "2 + 2?", "choices": ["three", "four"], "answer": 1}, '"choices" holds'),
         ({"instruction": "a", "output": "b", "response": PROSE}, '"response" holds'),
+        (GOOD | {"images": ["cat.png"]}, '"images" holds'),
+        ({"messages": [user("a"), assistant("b", loss_mask=[0, 1])]}, '"loss_mask"'),
         (GOOD | {"context": "Hull"}, '"context" holds'),
         (GOOD | {"passage": "吾輩は猫である。名前はまだ無い。どこで生れたか頓と見当がつかぬ。"}, '"passage" holds'),
     ],
@@ -82,7 +84,7 @@ def test_only_the_completion_is_scored_after_a_prompt_of_turns(scored):
     assert scored([{"prompt": prompt, "completion": [assistant("good")]}]) == [b"good"]
 
 
-def test_typed_parts_are_text_or_reasoning_and_pictures_are_refused(scored):
+def test_typed_parts_are_text_or_reasoning(scored):
     template = "{% for m in messages %}{{ m.thinking }}{{ m.content + eos_token }}{% endfor %}"
     parts = [{"type": "reasoning", "text": "hm "}, {"type": "text", "value": "good"}]
     assert scored([{"messages": [user("a"), assistant(parts)]}], chat_template=template) == [b"hm good"]
@@ -90,8 +92,6 @@ def test_typed_parts_are_text_or_reasoning_and_pictures_are_refused(scored):
     assert scored([{"query": "a", "response": "good", "images": []}]) == [b"good"]
     with pytest.raises(UserError, match="only a whole turn can be"):
         scored([{"messages": [user("a"), assistant([{"type": "text", "text": "bad", "weight": 0}])]}])
-    with pytest.raises(UserError, match='it has "images"'):
-        scored([GOOD | {"images": ["cat.png"]}])
 
 
 def test_an_answer_that_spells_a_special_token_gets_a_note(scored, capsys):
@@ -126,20 +126,13 @@ def test_blocks_grow_to_fit_the_conversations_up_to_the_models_context(pack, sto
     assert packing(1500, block_size=1024) == (1024, 20)
 
 
-def test_chats_that_an_earlier_release_packed_are_up_to_date_only_if_they_come_out_the_same(pack, tmp_path):
+def test_chats_that_an_earlier_release_packed_otherwise_are_replaced_only_if_asked(pack, tmp_path):
     source = write_rows(tmp_path / "rows.jsonl", [GOOD])
     folder = pack(source, chat=True).path
 
-    def as_that_release_recorded():
-        record = json.loads((folder / "prep.json").read_text())
-        del record["job"]["context"]
-        (folder / "prep.json").write_text(json.dumps(record))
-
-    before = manifest_of(folder)
-    as_that_release_recorded()
-    assert manifest_of(pack(source, chat=True, out=folder).path) == before
-
-    as_that_release_recorded()
+    before, record = manifest_of(folder), json.loads((folder / "prep.json").read_text())
+    del record["job"]["context"]  # which that release did not record
+    (folder / "prep.json").write_text(json.dumps(record))
     other = pack([{"instruction": "b", "output": "c"}], chat=True).path
     for name in ("manifest.json", "train-00000.npy"):
         shutil.copy(other / name, folder)

@@ -63,13 +63,7 @@ def score_model(
                 source, saved.model.config, data, split, seq_len, batch_tokens, guard, world
             )
             if corpus.primary.has_pairs:
-                place, reference, loss = reference_and_loss(source, corpus, trust_remote_code, guard)
-                frozen = _ready(reference, world)
-                with_reference = LanguageModel(saved.model, traits, language_model.attention, teacher=frozen)
-                comparing = Inference(Runner(with_reference).to(world.device), world)
-                results |= evaluate_split(comparing, corpus, split, batcher, loss=loss) | {
-                    "reference": location_of(place)
-                }
+                results |= _score_pairs(language_model, source, corpus, split, batcher, trust_remote_code, guard, world)
             else:
                 results |= evaluate_split(inference, corpus, split, batcher)
             results |= {"split": split, "seq_len": batcher.seq_len}
@@ -87,6 +81,22 @@ def _ready(saved: SavedModel, world: World) -> LanguageModel:
     saved.model.move_attributes(world.device)
     attention = Attention(world.device, "fp32", compiled=False, sparse=traits.sparse_attention)
     return LanguageModel(saved.model, traits, attention)
+
+
+def _score_pairs(
+    model: LanguageModel,
+    source: str,
+    corpus: Corpus,
+    split: str,
+    batcher: Batcher,
+    trust_remote_code: bool,
+    guard: Guard,
+    world: World,
+) -> dict[str, Any]:
+    place, reference, loss = reference_and_loss(source, corpus, trust_remote_code, guard)
+    with_reference = LanguageModel(model.adapter, model.traits, model.attention, teacher=_ready(reference, world))
+    inference = Inference(Runner(with_reference).to(world.device), world)
+    return evaluate_split(inference, corpus, split, batcher, loss=loss) | {"reference": location_of(place)}
 
 
 def _task_context(saved: SavedModel, seq_len: int | None) -> int | None:

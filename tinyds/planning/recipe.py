@@ -208,10 +208,8 @@ def _with_chat_learning_rate(config: Config, width: int) -> Config:
     key = _LEARNING_RATE
     if config.origin(key) not in _CHAT_PRESETS:
         return config
-    factor = _chat_rate_factor(width)
-    return with_ruled_values(
-        config, {key: float(f"{config.settings.training.learning_rate * factor:.3g}")}, CHAT_ORIGIN
-    )
+    rate = config.settings.training.learning_rate * _chat_rate_factor(width)
+    return with_ruled_values(config, {key: float(f"{rate:.3g}")}, CHAT_ORIGIN)
 
 
 def _chat_rate_factor(width: int) -> float:

@@ -1,9 +1,9 @@
 """What the devices can do, and the process-wide switches that make them fast."""
 
-import os
 import contextlib
 import ctypes
 import dataclasses
+import os
 import re
 import resource
 import sys

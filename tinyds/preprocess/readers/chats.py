@@ -105,9 +105,9 @@ def _refuse_unused_columns(
     column = unused_column(searched, conversations)
     if column is None:
         return
-    problem = f'{place}: "{column[:60]}" holds text that is not part of its conversation'
+    problem = f'{place}: "{column[:60]}" holds something that is not part of its conversation'
     if not context.settings.text_column:
-        context.refuse("unused-column", problem, "If the model should see it, move it into a turn")
+        context.refuse("unused-column", problem, "If it is text that the model should see, move it into a turn")
     elif context.first_time("unused prose"):
         context.observer.note(f"{problem}.")
 

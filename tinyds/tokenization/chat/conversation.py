@@ -33,13 +33,13 @@ _ANSWER_COLUMNS = ("output", "completion", "response", "answer")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _TOOL_COLUMNS = ("tools", "functions")
 _OPTION_COLUMNS = ("enable_thinking", "reasoning_effort", "documents")  # which are options of the template
-_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
 CHAT_ONLY_COLUMNS = (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, "chat_template_kwargs", "enable_thinking")
 LEADING_COLUMNS = (*TURN_COLUMNS, *QUESTION_COLUMNS, "input_ids")  # each layout has one of these
 # These go with any layout of messages.
 SHARED_COLUMNS = (
-    *(*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *_OPTION_COLUMNS, *_MEDIA_COLUMNS, *TRAINING_FLAGS, *REASONING_KEYS),
+    *(*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *_OPTION_COLUMNS, *MEDIA_COLUMNS, *TRAINING_FLAGS, *REASONING_KEYS),
     "chat_template_kwargs",
 )
 COLUMNS = (*LEADING_COLUMNS, *_ANSWER_COLUMNS, *TOKEN_COLUMNS, *SHARED_COLUMNS, "context", "history")
@@ -113,16 +113,15 @@ def _column_of_prompting_turns(filled: Mapping[str, Any]) -> str | None:
 
 def with_shared_columns(messages: list[Message], filled: Mapping[str, Any]) -> Conversation:
     """Add a record's system message, tools and options."""
-    for column in _MEDIA_COLUMNS:
-        if column in filled and parsed(filled[column]) not in ([], {}):
-            raise BrokenConversation(f'it has "{column}", and only text can be trained on')
     system = first_of(_SYSTEM_COLUMNS, filled)
     if system and not any(message["role"] == "system" for message in messages):
         messages = [{"role": "system", "content": text_in(system, filled[system])}, *messages]
 
     options = _options_in(filled)
-    among_the_options = options.pop("tools", [])
-    tools = tools_in(next((filled[name] for name in _TOOL_COLUMNS if name in filled), among_the_options))
+    described = options.pop("tools", [])
+    if holds_objects(parsed(filled.get("functions"))):  # OpenAI's earlier name, and not some other column of that name
+        described = filled["functions"]
+    tools = tools_in(filled.get("tools", described))
     drop_undeclared_nulls(messages, tools or [])
     return Conversation(messages, tools, options)
 

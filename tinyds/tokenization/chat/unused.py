@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinyds.tokenization.chat.cells import is_blank, parsed, truth_of
-from tinyds.tokenization.chat.conversation import Conversation
+from tinyds.tokenization.chat.conversation import MEDIA_COLUMNS, Conversation
 from tinyds.tokenization.chat.labelled import TOKEN_COLUMNS
 from tinyds.tokenization.chat.turns import TRAINING_FLAGS, Message, is_flagged_out
 
@@ -34,6 +34,8 @@ def unused_column(fields: Mapping[str, Any], conversations: Sequence[Conversatio
     contents = [message["content"] for message in conversations[0].messages if message["role"] != "system"]
     lengths = {}
     for column, value in fields.items():
+        if column.lower() in MEDIA_COLUMNS and not is_blank(value) and str(value) not in ("[]", "{}"):
+            return column
         texts = [text for text in _strings_in(value) if text.strip() not in said]
         texts = [text for cell in texts for text in _strings_in(parsed(cell)) if text.strip() not in said]  # as in CSV
         texts = [text for text in texts if not _is_formatted_copy(text, contents)]
@@ -91,7 +93,7 @@ def is_like_a_flag(name: str) -> bool:
 
 def _unclear_among(fields: Mapping[str, Any]) -> str | None:
     for name, value in fields.items():
-        if is_blank(value) or name in TOKEN_COLUMNS:
+        if is_blank(value) or (name in TOKEN_COLUMNS and "input_ids" in fields):
             continue
         if name == "label":
             is_unclear = str(value).strip().lower() in _UNCLEAR_LABELS
