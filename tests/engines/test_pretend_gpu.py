@@ -11,7 +11,7 @@ from support.faults import Fault
 from support.jobs import Job
 from support.losses import LOSSES
 from support.pretend_cuda import T4, PretendCuda
-from support.runs import curve, settings, start, words
+from support.runs import curve, settings, start, stories, words
 
 import tinyds
 
@@ -79,6 +79,17 @@ def test_the_host_seldom_waits_for_the_device_whatever_the_accumulation(engine, 
     """Every step here is also logged."""
     waits = second_step(engine, micro_batches=4, **changes)["waits"]
     assert 1 <= sum(waits.values()) <= most, waits
+
+
+@pytest.mark.parametrize(("engine", "changes"), [("single", {}), *slow(("fsdp", {"lora.rank": 2}))])
+def test_a_step_of_dpo_waits_for_the_device_once(engine, changes, second_step, stock_model, tmp_path_factory):
+    rows = [{"prompt": story[:9], "chosen": " found it.", "rejected": " hid."} for story in stories(60, 0)]
+    pairs = tinyds.prep(
+        rows, out=tmp_path_factory.mktemp("pairs"), preferences=True, tokenizer=stock_model, block_size=64
+    )
+    chosen = {"model": {"model.pretrained": stock_model}, "loss.type": "dpo", "data.path": pairs} | changes
+    waits = second_step(engine, micro_batches=2, **chosen)["waits"]
+    assert sum(waits.values()) == 1, waits
 
 
 @pytest.mark.parametrize(
