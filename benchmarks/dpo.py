@@ -17,7 +17,7 @@ import transformers
 import tinyds
 from benchmarks.chat import LLAMA, docstring_conversations
 from benchmarks.contest import ON_GPU, Clock, Contestant, Turn, quiet, speed_ups, spread, take_turns
-from benchmarks.lora import RANK, read_exchanges
+from benchmarks.lora import RANK, TRL_ARGUMENTS, read_exchanges
 from benchmarks.trainers import PRECISION, SEED
 from tinyds.core.console import say, show_table
 from tinyds.data.order import SampleOrder
@@ -152,14 +152,7 @@ def with_trl(clock: Clock, scratch: Path, model: str, blocks: int, lora: bool, c
         tempfile.mkdtemp(dir=scratch),
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
-        max_steps=1000,
-        bf16=PRECISION == "bf16",
-        fp16=PRECISION == "fp16",
-        use_cpu=not ON_GPU,
-        seed=SEED,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **TRL_ARGUMENTS,
         **changes,
     )
     unused = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])

@@ -22,6 +22,16 @@ from tinyds.runtime.hardware import DTYPES
 
 RANK, LEARNING_RATE, WARMUP = 8, 1e-3, 1
 STEPS_PER_TURN = 20 if ON_GPU else 2
+TRL_ARGUMENTS: dict[str, Any] = {  # of every run of trl
+    "max_steps": 1000,
+    "bf16": PRECISION == "bf16",
+    "fp16": PRECISION == "fp16",
+    "use_cpu": not ON_GPU,
+    "seed": SEED,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 _FASTEST = {"gradient_checkpointing": False, "model_init_kwargs": {"dtype": DTYPES[PRECISION]}}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "trl's defaults": {},
@@ -122,14 +132,7 @@ def with_trl(clock: Clock, scratch: Path, model: str, rows: list[dict[str, str]]
     arguments = trl.SFTConfig(
         tempfile.mkdtemp(dir=scratch),
         learning_rate=LEARNING_RATE,
-        max_steps=1000,
-        bf16=PRECISION == "bf16",
-        fp16=PRECISION == "fp16",
-        use_cpu=not ON_GPU,
-        seed=SEED,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **TRL_ARGUMENTS,
         dataloader_pin_memory=ON_GPU,
         **changes,
     )
