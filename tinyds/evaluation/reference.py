@@ -47,7 +47,7 @@ def _unchanged_reference(settings: dict[str, Any], state: TrainerState | None) -
         place = locate_weights(name)
     except UserError as error:
         raise UserError(f"scoring pairs needs the run's reference, and {error}") from error
-    if state and state.teacher_sha256 not in (None, weights_sha256(place)):
+    if state and state.teacher_sha256 and state.teacher_sha256 != weights_sha256(place):
         raise UserError(f"the run's reference, {place}, has changed since, so pairs cannot be scored. Put it back.")
     return place
 

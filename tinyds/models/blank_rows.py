@@ -25,7 +25,8 @@ def blank_among(ids: Sequence[int], weight: Tensor, vocabulary: int) -> list[int
     if not ids or weight.ndim != 2 or len(weight) != vocabulary:
         return []
     norms_V = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
-    return [number for number in ids if norms_V[number] < _BLANK * norms_V.mean()]
+    is_blank_V = norms_V < _BLANK * norms_V.mean()
+    return [number for number in ids if is_blank_V[number]]
 
 
 def with_rows_filled(ids: Sequence[int], weight: Tensor, vocabulary: int) -> Tensor:

@@ -29,9 +29,9 @@ class PairEncoder(ConversationEncoder):
         return record.layout is PairLayout.TURNS or (record.layout is PairLayout.TEXT and self._context.settings.chat)
 
     def _encoded(self, chats: list[Chat]) -> Iterator[Encoded]:
-        texts = [pair.texts() for pair in map(_pair_of, chats) if pair.layout is PairLayout.TEXT]
-        if texts and self._state.text_pairs_are_plain is None:
-            self._state.text_pairs_are_plain = self._are_plain(texts)
+        if self._state.text_pairs_are_plain is None:
+            texts = [pair.texts() for pair in map(_pair_of, chats) if pair.layout is PairLayout.TEXT]
+            self._state.text_pairs_are_plain = self._are_plain(texts) if texts else None
         if any(pair.layout is PairLayout.WHOLE_TEXTS for pair in map(_pair_of, chats)):
             self._context.observer.note("a pair of texts with no prompt is packed as plain text, in no chat template.")
         return super()._encoded(chats)
@@ -61,9 +61,8 @@ class PairEncoder(ConversationEncoder):
             raise TooLong(f"has {len(chat.content):,} characters")
 
         prompt_ids, *sides = vocabulary.encode([prompt, *(prompt + answer for answer in answers)])
-        given = min(
-            shared_length(prompt_ids.tolist(), ids.tolist()) for ids in sides
-        )  # a token may span the prompt's end
+        # A token may span the prompt's end, and is then the answer's.
+        given = min(shared_length(prompt_ids.tolist(), ids.tolist()) for ids in sides)
         opening = vocabulary.bos_ids if given or len(vocabulary.bos_ids) else vocabulary.eos_ids
         wholes = [np.concatenate([opening, ids, vocabulary.eos_ids]) for ids in sides]
         sequences = [marked(ids, np.arange(len(ids)) >= len(opening) + given) for ids in wholes]
