@@ -227,3 +227,13 @@ def test_a_resume_needs_the_reference_as_it_was(stock_model, pairs, tmp_path, cl
     tinyds.train(chosen | {"loss.reference": str(stock_model), "training.stop_at_step": 2})
     assert tinyds.train(chosen).finished
     assert tinyds.evaluate(tmp_path / "run")["reference"] == str(stock_model)
+
+
+def test_a_reference_that_its_run_may_prune_is_refused(stock_model, pairs, data, tmp_path, cli):
+    paused = tinyds.train(settings(data, tmp_path / "paused", {"model.pretrained": stock_model}, stop_at_step=1))
+    command = ["plan", *words(settings(pairs, tmp_path / "run", **chosen_settings(paused.run)))]
+    status, _, errors = cli(*command)
+    assert status == 2 and "--allow prunable-model" in errors
+    assert cli(*command, "--allow", "prunable-model")[0] == 0
+    copy = tinyds.export(paused.run, tmp_path / "copy")
+    assert cli("plan", *words(settings(pairs, tmp_path / "run", **chosen_settings(copy))))[0] == 0

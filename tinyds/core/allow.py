@@ -41,6 +41,7 @@ REFUSALS = (
     "rank-dependent",
     "unapplied-changes",
     "lost-checkpoints",
+    "prunable-model",
     "incomparable-trials",
     "diverged",
     "inexact-gguf",

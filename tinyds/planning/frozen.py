@@ -65,7 +65,11 @@ def plan_frozen_model(
         frozen = Teacher(_named_model(config, role, name, data, guard))
 
     if frozen and may_be_pruned(source := str(frozen.spec.settings.pretrained)):
-        guard.warn(f"the run of {source} may prune it, and this run cannot resume without its {role}. Use an export.")
+        guard.refuse(
+            "prunable-model",
+            f"the {role} is {source}, which its own run may prune, and this run could then not resume",
+            "Copy it with `tinyds export`, and name the copy",
+        )
     is_named_alike = saved is not None and saved.teacher_sha256 and saved.settings[f"loss.{role}"] == name
     if frozen and saved and is_named_alike and saved.teacher_sha256 != frozen.sha256:
         raise UserError(
