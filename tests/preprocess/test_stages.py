@@ -50,7 +50,7 @@ def test_a_long_document_is_removed_whole_and_knows_its_place(pack, write, monke
         reason = "second"
 
         def keeps(self, document):
-            return not str(document.place).endswith("a.txt, document 2")
+            return not str(document.place).endswith("a.txt, line 3")
 
     monkeypatch.setattr(text, "PART_LENGTH", 10)
     with with_stage(NotTheSecond):
