@@ -14,8 +14,8 @@ class Observer(Protocol):
     def advance(self, n_bytes: int) -> None:
         """Another `n_bytes` of input have been read."""
 
-    def note(self, text: str) -> None:
-        """Something the user should know. A job may read its input twice, and so repeat a note."""
+    def note(self, text: str, topic: str | None = None) -> None:
+        """Something the user should know. It may be repeated, and of those on one topic only the first is shown."""
 
     def warn(self, text: str) -> None:
         """A trouble that cannot make the result wrong. It may be repeated, as a note may."""

@@ -49,9 +49,9 @@ class PackingProgress:
             left = f", {duration(task.time_remaining)} left" if task.time_remaining else ""
             say(f"{task.description}: {size(task.completed)} read{share}{left}")
 
-    def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.add(text)
+    def note(self, text: str, topic: str | None = None) -> None:
+        if (topic or text) not in self._notes:
+            self._notes.add(topic or text)
             say(f"note: {text}")
 
     def warn(self, text: str) -> None:

@@ -134,17 +134,10 @@ class ReadContext:
         self.saved_cursors = SavedCursors(start)
         self.needs_all_fields = needs_all_fields  # or else Parquet and Arrow give only the columns that are packed
         self.outlines: dict[Path, Any] = {}  # what a reader has learnt by going through a file. Passes may share it
-        self._topics: set[str] = set()
-
-    def first_time(self, topic: str) -> bool:
-        """Whether `topic` is new in this pass. It keeps a thousand files from each giving the same message."""
-        is_new = topic not in self._topics
-        self._topics.add(topic)
-        return is_new
 
     def refuse(self, name: str, problem: str, way_out: str) -> None:
-        """Refuse, unless the user has allowed `name`. Then only its first case in this pass gets a warning."""
-        if self.first_time(f"refusal {name}"):
+        """Refuse, unless the user has allowed `name`. Then only its first case gets a warning."""
+        if name not in self.observer.guard.lifted:
             self.observer.guard.refuse(name, problem, way_out)
 
     def bad_record(self, place: Place, problem: str, remedy: str = "Fix it", length: int = 0) -> None:
@@ -153,8 +146,7 @@ class ReadContext:
             raise UserError(
                 f"{place}: {problem}. {remedy}, or pass {option('skip_bad_records')} to skip and count such records."
             )
-        if not self.cursor.skipped[BAD_RECORD]:
-            self.observer.note(f"skipping bad records. The first is {place}: {problem}.")
+        self.observer.note(f"skipping bad records. The first is {place}: {problem}.", BAD_RECORD)
         self.cursor.skipped[BAD_RECORD] += 1
         self.cursor.skipped_characters += length
 

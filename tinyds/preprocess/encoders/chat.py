@@ -206,10 +206,11 @@ class ConversationEncoder(Encoder[Chat]):
             self._skip(self._unanswered, chat, "has no text from the assistant")
             return []
         transcripts = self._rendered(chat.conversation, chat.place)
-        if len(transcripts) > 1 and self._context.first_time("several transcripts"):
+        if len(transcripts) > 1:
             self._context.observer.note(
                 "the chat template writes an answer otherwise once another follows it, so such an answer is packed "
-                f"as a conversation of its own, as at {chat.place}."
+                f"as a conversation of its own, as at {chat.place}.",
+                "several transcripts",
             )
         return transcripts
 
@@ -221,16 +222,16 @@ class ConversationEncoder(Encoder[Chat]):
         for what in rendering.left_out:
             way_out = f"Give a {option('chat_template')} that writes that, or move it into a message's text"
             self._context.refuse("template-drops", f"the chat template leaves out {what}, as at {place}", way_out)
-        if rendering.unmatched and self._context.first_time("unmatched prompt"):
+        if rendering.unmatched:
             self._context.observer.note(
                 f"the template's generation prompt ends with {rendering.unmatched!r}, which it does not write "
-                f"before some answers, as at {place}. They are scored from where the two part."
+                f"before some answers, as at {place}. They are scored from where the two part.",
+                "unmatched prompt",
             )
         return rendering.transcripts
 
     def _skip(self, kind: str, chat: Chat, reason: str) -> None:
-        if not self._context.cursor.skipped[kind]:
-            self._context.observer.note(f"skipping {kind}s. The first, at {chat.place}, {reason}.")
+        self._context.observer.note(f"skipping {kind}s. The first, at {chat.place}, {reason}.", kind)
         self._context.cursor.skipped[kind] += 1
 
     def _report(self, splits: dict[str, ChatSplit]) -> None:

@@ -37,8 +37,9 @@ def read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
     for place, fields in records:
         record = without_a_class_label(_under_usual_names(fields, context))
         if is_flagged_out(record):
-            if context.first_time(UNWANTED):
-                context.observer.note(f"skipping the records whose flag says not to train on them, as at {place}.")
+            context.observer.note(
+                f"skipping the records whose flag says not to train on them, as at {place}.", UNWANTED
+            )
             context.cursor.skipped[UNWANTED] += 1
             continue
         try:
@@ -108,8 +109,8 @@ def _refuse_unused_columns(
     problem = f'{place}: "{column[:60]}" holds something that is not part of its conversation'
     if not context.settings.text_column:
         context.refuse("unused-column", problem, "If it is text that the model should see, move it into a turn")
-    elif context.first_time("unused prose"):
-        context.observer.note(f"{problem}.")
+    else:
+        context.observer.note(f"{problem}.", "unused prose")
 
 
 def chat_columns(columns: Iterable[str], context: ReadContext) -> dict[str, str]:

@@ -204,8 +204,8 @@ def _check_share_of_text(place: str, chosen_path: FieldPath, sample: list[Fields
         is_suspect = is_a_guess or length < _SHORT_CHARACTERS * len(chosen)
     if is_suspect:
         context.refuse("suspect-column", problem, way_out)
-    elif context.first_time(f"little text in {name}"):  # one file speaks for the others
-        context.observer.note(f"{problem}. {way_out}.")
+    else:  # one file speaks for the others
+        context.observer.note(f"{problem}. {way_out}.", f"little text in {name}")
 
 
 def _all_strings(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]:

@@ -111,8 +111,8 @@ def read_id_file(path: Path, context: ReadContext) -> Documents:
             if index:
                 n_read = len(ids)
                 ids = _with_eos(ids, start, index, vocabulary.eos_id)
-                if len(ids) > n_read and context.first_time("Megatron's EOS"):
-                    context.observer.note(f"the documents of {path} get an EOS, where its .idx ends them.")
+                if len(ids) > n_read:
+                    context.observer.note(f"the documents of {path} get an EOS, where its .idx ends them.", "idx")
             yield Document(ids, Place(str(path), "id", start), fields={}, first=start == 0, last=last, packed=True)
 
 

@@ -64,8 +64,8 @@ class IdCheck(Check):
             eos = statistics.describe(self.vocabulary.eos_id)
             way_out = f"End each with the EOS, or name a {option('tokenizer')} whose EOS is id {separator}"
             self.context.refuse("other-eos", f"{problem}, and not by the EOS, {eos}", way_out)
-        elif self.context.first_time("BOS alone"):
-            self.context.observer.note(f"{problem}, which is the BOS. They are kept so, and are not counted.")
+        else:
+            self.context.observer.note(f"{problem}, which is the BOS. They are kept so, and are not counted.", "BOS")
 
 
 def _prompts_and_answers(row: LabelledIds) -> list[np.ndarray]:
