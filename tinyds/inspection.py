@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tinyds.core import console
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.files import inside
-from tinyds.data.manifest import MANIFEST
+from tinyds.data.manifest import MANIFEST, read_job_record
 from tinyds.data.packed import PackedFolder
 from tinyds.data.stored import fetch_metadata
 from tinyds.runs.checkpoint import CHECKSUMS, OPTIMIZER_PREFIX, STATE, Checkpoint, Damaged, FinalModel
@@ -85,7 +85,9 @@ def _packed(folder: PackedFolder, blocks: int) -> dict[str, Any]:
     decoded = [] if damage or not folder.has("train") else _decoded_blocks(folder, blocks)
     facts = {"kind": "data", "path": str(folder.path), "chat": folder.is_chat, "pairs": folder.has_pairs}
     facts |= manifest.model_dump()
-    return facts | {"splits": splits, "decoded_blocks": decoded, "damage": damage}
+    record = read_job_record(folder.path)
+    examples = record.model_dump()["examples"] if record else {}
+    return facts | {"splits": splits, "removed_examples": examples, "decoded_blocks": decoded, "damage": damage}
 
 
 def _decoded_blocks(folder: PackedFolder, blocks: int) -> list[list[Any]]:

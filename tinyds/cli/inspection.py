@@ -6,7 +6,7 @@ from typing import Any
 
 from tinyds.core import console, formatting
 from tinyds.core.formatting import shown
-from tinyds.preprocess.display import removed_and_allowed
+from tinyds.preprocess.display import removed_and_allowed, why_removed
 from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, with_scored_text_marked
 
 Facts = dict[str, Any]
@@ -46,6 +46,11 @@ def _data(data: Facts) -> None:
     rows = [(name, *(f"{split[count]:,}" for count in counts)) for name, split in data["splits"].items()]
     headings = ["pairs" if data["pairs"] else "documents", *(count.replace("_", " ") for count in counts[1:])]
     console.show_table(("split", *headings), rows)
+    for reason, examples in data["removed_examples"].items():
+        console.say(f"\nthe first documents that were removed {why_removed(reason)}", style="bold")
+        for example in examples:
+            console.say(f"{example['place']} {example['detail']}".rstrip())
+            console.say("  | " + example["text"].replace("\n", "\\n"))
     for number, parts in enumerate(data["decoded_blocks"]):
         if data["chat"]:
             console.say(f"\nblock {number}, with its scored tokens between {' and '.join(SCORED_MARKS)}", style="bold")

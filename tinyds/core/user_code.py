@@ -128,7 +128,7 @@ class UserCode:
             return f"files:{_digest(self.loaded_files())}"
         source = ""
         with contextlib.suppress(OSError, TypeError):  # it was typed at a prompt
-            source = inspect.getsource(_definition_of(self.factory))
+            source = inspect.getsource(definition_of(self.factory))
         return f"object:{_digest({'': source.encode()})}"
 
     def has_changed_since(self, digest: str) -> bool:
@@ -197,16 +197,16 @@ def _is_another_package(folder: Path) -> bool:
     return folder.name in sys.stdlib_module_names or folder.resolve() not in [Path(place).resolve() for place in places]
 
 
-def _definition_of(given: Factory) -> Any:
+def definition_of(given: Factory) -> Any:
     """The class or function that an object is, or else is a partial or an instance of."""
     if isinstance(given, functools.partial):
-        return _definition_of(given.func)
+        return definition_of(given.func)
     return given if inspect.isclass(given) or inspect.isroutine(given) else type(given)
 
 
 def reference_to(factory: Factory, setting: str = MODEL) -> str:
     """The value of `setting` that stands for a callable. In this process it gives that very object."""
-    named = _definition_of(factory)
+    named = definition_of(factory)
     module = sys.modules.get(named.__module__)
     path = Path(getattr(module, "__file__", None) or "")
     if path.is_file() and not _is_installed(path) and not getattr(module, "__package__", None):

@@ -24,6 +24,17 @@ MANIFEST = "manifest.json"
 JOB_RECORD = "prep.json"
 TOKENIZER = "tokenizer"
 
+CONTAMINATED = "contaminated"
+# Why prep removes documents, and how that is said. Any other reason is the name of a filter.
+BUILT_IN_REASONS = {
+    "held_out": "from train, as also held out",
+    "in_test": "from validation, as also in the test split",
+    CONTAMINATED: "as contaminated by a task's items",
+    "duplicate": "as exact duplicates",
+    "near_duplicate": "as near duplicates",
+}
+EXAMPLES_KEPT = 3  # for each reason
+
 
 class Shard(BaseModel):
     file: str
@@ -85,6 +96,29 @@ class PairManifest(ChatManifest):
 
 
 _BY_VERSION: dict[int, type[Manifest]] = {CHAT_FORMAT_VERSION: ChatManifest, PAIRS_FORMAT_VERSION: PairManifest}
+
+
+class RemovedDocument(BaseModel):
+    place: str  # its file and line
+    detail: str  # such as what it is a copy of
+    text: str  # its start
+
+
+class JobRecord(BaseModel):
+    """prep.json: the job that made a finished folder, and which of its files are ours to replace."""
+
+    job: dict[str, str]
+    files: list[str]
+    tokenizer_sha256: dict[str, str]
+    skipped: dict[str, int]
+    examples: dict[str, list[RemovedDocument]] = {}  # the first that were removed, by the reason
+
+
+def read_job_record(folder: Path) -> JobRecord | None:
+    try:
+        return JobRecord.model_validate_json((folder / JOB_RECORD).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def end_ids(manifest: Manifest) -> list[int]:

@@ -15,13 +15,14 @@ from tinyds.core.allow import Guard
 from tinyds.core.console import console, say, show_facts, show_table, warn
 from tinyds.core.files import inside
 from tinyds.core.formatting import counted, duration, size
-from tinyds.data.manifest import TOKENIZER, ChatManifest, Manifest, PairManifest
+from tinyds.core.options import option
+from tinyds.data.manifest import BUILT_IN_REASONS, TOKENIZER, ChatManifest, Manifest, PairManifest
+from tinyds.preprocess.curation.copy_counter import CopyCounter
 from tinyds.preprocess.job import PrepResult
 from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, decoded_conversations, with_scored_text_marked
 
 _SECONDS_BETWEEN_LINES = 10
 _EXCERPT_CHARACTERS = 300
-_REMOVED = {"held_out": "from train, as also held out", "in_test": "from validation, as also in the test split"}
 
 
 class PackingProgress:
@@ -93,6 +94,7 @@ def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
             ("tokenizer", f"{tokenizer}, {manifest.vocab_size:,} ids, stored as {manifest.dtype}"),
             ("skipped", ", ".join(counted(n, kind) for kind, n in result.skipped.items()) or "nothing"),
             *removed_and_allowed(manifest.removed, manifest.allowed),
+            *([("copies", _share_of_copies(result.copies))] if result.copies and result.copies.documents else []),
             *((label, text.replace("\n", "\\n")) for label, text in _excerpts(result.folder, manifest).items()),
         ]
     )
@@ -103,10 +105,26 @@ def show_summary(headline: str, result: PrepResult, tokenizer: str) -> None:
 
 def removed_and_allowed(removed: dict[str, int], allowed: list[str]) -> list[tuple[str, str]]:
     """Return a line for each kind of document that prep removed, and one for the refusals that were lifted."""
-    facts = [("removed", f"{counted(n, 'document')} {_REMOVED.get(kind, f'as {kind}')}") for kind, n in removed.items()]
+    facts = [("removed", f"{counted(n, 'document')} {why_removed(reason)}") for reason, n in removed.items()]
     if allowed:
         facts.append(("allowed", ", ".join(allowed)))
     return facts
+
+
+def why_removed(reason: str) -> str:
+    return BUILT_IN_REASONS.get(reason, f"by the filter {reason}")
+
+
+def _share_of_copies(counter: CopyCounter) -> str:
+    copies, documents = counter.copies, counter.documents
+    if not counter.is_exact and copies < 0.005 * documents:  # which the estimate cannot tell from none
+        return f"under 0.5% of {documents:,} documents are exact duplicates"
+    if not copies:
+        return "no document is an exact duplicate"
+    amount = f"{copies / documents:.1%} of the documents ({copies:,} of {documents:,})"
+    if not counter.is_exact:
+        amount = f"about {copies / documents:.1%} of {documents:,} documents"
+    return f"{amount} are exact duplicates of earlier ones. To remove them, add {option('dedup', 'exact')}"
 
 
 def _show_text_splits(manifest: Manifest) -> None:

@@ -13,7 +13,10 @@ from tinyds.core.errors import UserError
 from tinyds.core.formatting import is_unicode
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
+from tinyds.data.manifest import EXAMPLES_KEPT, RemovedDocument
+from tinyds.preprocess.curation.copy_counter import CopyCounter
 from tinyds.preprocess.settings import PrepSettings
+from tinyds.storage.urls import with_urls
 from tinyds.tokenization.chat.conversation import Conversation
 from tinyds.tokenization.chat.labelled import LabelledIds
 from tinyds.tokenization.chat.pairs import Pair
@@ -26,6 +29,9 @@ NOT_UNICODE = "undecodable bytes or half of a surrogate pair"
 BAD_RECORD = "bad record"
 EMPTY = "empty document"
 UNWANTED = "flagged record"
+_EXCERPT_LENGTH = 200
+_GROUPS = 64  # that a corpus is cut into, unless they would then be larger than this:
+_GROUP_BYTES = 128_000_000
 
 
 class Place(NamedTuple):
@@ -65,6 +71,33 @@ class Input(NamedTuple):
     version: str = ""  # a dataset's revision
 
 
+class InputGroup(NamedTuple):
+    """Consecutive inputs of one split, which one task reads."""
+
+    split: str
+    numbers: range
+    size: int  # in bytes
+    limit: int | None = None  # what is left of --limit where the group starts
+
+    @property
+    def name(self) -> str:
+        return f"{self.split}-{self.numbers.start}"
+
+
+def groups_of(inputs: Mapping[str, list[Input]]) -> list[InputGroup]:
+    """Group small files. That depends on the input alone, so a job can resume with any number of workers."""
+    enough = min(_GROUP_BYTES, sum(item.size or 0 for items in inputs.values() for item in items) // _GROUPS)
+    groups = []
+    for split, items in inputs.items():
+        start = size = 0
+        for end, item in enumerate(items, 1):
+            size += item.size or 0
+            if size >= enough or end == len(items):
+                groups.append(InputGroup(split, range(start, end), size))
+                start, size = end, 0
+    return groups
+
+
 @dataclass
 class Cursor:
     """A place in a pass over the input, with all that the pass remembers by then."""
@@ -78,6 +111,7 @@ class Cursor:
     skipped: Counter[str] = field(default_factory=Counter)  # by readers, by the reason
     skipped_characters: int = 0  # of the bad records whose length is known
     removed: Counter[str] = field(default_factory=Counter)  # by stages, as in the manifest
+    examples: dict[str, list[RemovedDocument]] = field(default_factory=dict)  # the first of those
     seen: set[str] = field(default_factory=set)  # the kinds of input, and the settings that have had an effect
     rows_are_documents: dict[str, bool] = field(default_factory=dict)  # by source of ids; see readers.ids
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's memory
@@ -125,20 +159,30 @@ class ReadContext:
         observer: Observer,
         vocabulary: Vocabulary | None = None,
         start: Cursor | None = None,
-        needs_all_fields: bool = False,
     ) -> None:
         self.settings = settings
         self.observer = observer
         self.vocabulary = vocabulary  # None unless the user named an existing tokenizer, without which ids mean nothing
         self.cursor = copy.deepcopy(start) or Cursor()
         self.saved_cursors = SavedCursors(start)
-        self.needs_all_fields = needs_all_fields  # or else Parquet and Arrow give only the columns that are packed
+        self.copies = CopyCounter()
         self.outlines: dict[Path, Any] = {}  # what a reader has learnt by going through a file. Passes may share it
 
     def refuse(self, name: str, problem: str, way_out: str) -> None:
         """Refuse, unless the user has allowed `name`. Then only its first case gets a warning."""
         if name not in self.observer.guard.lifted:
             self.observer.guard.refuse(name, problem, way_out)
+
+    def remove(self, document: Document, reason: str, detail: str = "", count: int = 1) -> None:
+        """Count a document that a stage leaves out, or the `count` documents inside some packed ids."""
+        self.cursor.removed[reason] += count
+        examples = self.cursor.examples.setdefault(reason, [])
+        if len(examples) < EXAMPLES_KEPT:
+            text = document.content[:_EXCERPT_LENGTH]
+            if not isinstance(text, str):
+                assert self.vocabulary  # without which no ids are read
+                text = self.vocabulary.decode(text)
+            examples.append(RemovedDocument(place=_recordable(document.place), detail=_recordable(detail), text=text))
 
     def bad_record(self, place: Place, problem: str, remedy: str = "Fix it", length: int = 0) -> None:
         """Refuse a record, or count it if the user chose to skip such records."""
@@ -159,3 +203,8 @@ class ReadContext:
             self.bad_record(place, NOT_UNICODE, length=len(text))
             return False
         return True
+
+
+def _recordable(place: object) -> str:
+    """A file's name may hold bytes that are not text, and one in the cache stands for its URL."""
+    return with_urls(str(place)).encode(errors="backslashreplace").decode()

@@ -22,9 +22,11 @@ from tinyds.data.manifest import (
     MANIFEST,
     TOKENIZER,
     ChatSplit,
+    JobRecord,
     Manifest,
     Split,
     check_metadata,
+    read_job_record,
     read_manifest,
 )
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
@@ -41,15 +43,6 @@ _OUR_NAMES = re.compile(
     rf"{MANIFEST}|{JOB_RECORD}|(train|validation|test)-\d{{5,}}\.(npy|xxh3)"
     rf"|{TOKENIZER}/tokenizer(\.json|_config\.json|\.model)"
 )
-
-
-class JobRecord(BaseModel):
-    """prep.json: the job that made a finished folder, and which of its files are ours to replace."""
-
-    job: dict[str, str]
-    files: list[str]
-    tokenizer_sha256: dict[str, str]
-    skipped: dict[str, int]
 
 
 class StagingState(BaseModel):
@@ -124,7 +117,7 @@ class OutputFolder:
     def packed_by_earlier_rules(self, job: dict[str, str]) -> Manifest | None:
         """The folder's data, if an earlier release made it from the same job. That recorded less about chats."""
         record = _read_record(self.path)
-        if record and record.job != job and record.job.items() <= job.items():
+        if record and record.job != job and record.job == {key: job[key] for key in job if key != "context"}:
             return self._manifest_if_intact(record, check_hashes=False)
         return None
 
@@ -197,17 +190,17 @@ class OutputFolder:
             names.append(path.name)
         return names
 
-    def publish(self, manifest: Manifest, job: dict[str, str], skipped: dict[str, int]) -> None:
+    def publish(self, manifest: Manifest, job: dict[str, str], end: Cursor) -> None:
         """Put the staged data in place. Once its manifest is staged, the next run would finish the move."""
         tokenizer = {
             f"{TOKENIZER}/{path.name}": sha256_of(path) for path in sorted(self.staging.glob(f"{TOKENIZER}/*"))
         }
         files = [*tokenizer, *(shard.file for split in manifest.splits.values() for shard in split.shards)]
         files += self._write_page_checksums(manifest.splits)
-        record = JobRecord(job=job, files=files, tokenizer_sha256=tokenizer, skipped=skipped)
+        record = JobRecord(job=job, files=files, tokenizer_sha256=tokenizer, skipped=end.skipped, examples=end.examples)
         self._refuse_foreign_files(_read_record(self.path), overwrite=True)  # one may have come while we worked
         self._refuse_if_in_use()
-        write_json(self.staging / JOB_RECORD, record.model_dump())
+        write_json(self.staging / JOB_RECORD, record.model_dump(exclude_defaults=True))
         write_json(self.staging / MANIFEST, manifest.with_checksums(tokenizer).model_dump())
         self._move_in()
 
@@ -232,12 +225,9 @@ class OutputFolder:
 
 
 def _read_record(folder: Path) -> JobRecord | None:
-    try:
-        record = JobRecord.model_validate_json((folder / JOB_RECORD).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+    record = read_job_record(folder)
     # These names get deleted, so a record that lists any other is not one of ours.
-    return record if all(map(_OUR_NAMES.fullmatch, record.files)) else None
+    return record if record and all(map(_OUR_NAMES.fullmatch, record.files)) else None
 
 
 def _are_on_disk(folder: Path, splits: dict[str, Split], dtype: str, check_hashes: bool) -> bool:

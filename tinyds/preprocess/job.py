@@ -2,19 +2,26 @@
 
 import hashlib
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError, explained
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
 from tinyds.data.manifest import FORMAT_VERSION, TOKENIZER, Manifest, Split, digest, end_ids, fingerprint_of
-from tinyds.preprocess.documents import Cursor, Input, ReadContext
+from tinyds.preprocess.curation.copy_counter import CopyCounter
+from tinyds.preprocess.curation.criteria import Criteria, load_criteria
+from tinyds.preprocess.curation.scan import ScannedGroup, scan
+from tinyds.preprocess.curation.verdicts import Judgement, judge
+from tinyds.preprocess.documents import Cursor, Input, ReadContext, groups_of
 from tinyds.preprocess.encoders.base import Encoder
 from tinyds.preprocess.encoders.chat import BlockTooSmall, ConversationEncoder
 from tinyds.preprocess.encoders.fast import FastEncoderDiffers
@@ -25,8 +32,11 @@ from tinyds.preprocess.pipeline import SPLITS, Pipeline, Stage
 from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.preprocess.sources import InputFinder
-from tinyds.preprocess.stages import CHECKS, STAGES
+from tinyds.preprocess.stages import BEFORE_CURATION, CHECKS, FROM_CURATION
+from tinyds.preprocess.stages.curate import Curate
 from tinyds.preprocess.stages.holdout import Holdout
+from tinyds.preprocess.workers import Workers, Worksite
+from tinyds.preprocess.workspace import Workspace
 from tinyds.preprocess.writer import write_shards
 from tinyds.storage.stamps import recorded_etag
 from tinyds.storage.urls import url_of
@@ -39,7 +49,6 @@ from tinyds.tokenization.vocabulary import Vocabulary
 HASHED_UP_TO_BYTES = 256_000_000
 # Folders have been packed with just these settings in their digest. Any other counts only once it leaves its default.
 _ALWAYS_DIGESTED = {"block_size", *HELD_OUT, "text_column", "separator", "encoding", "limit", "skip_bad_records"}
-_NEVER_DIGESTED = {"Limit", "OverlapRemoval", "Holdout", "PackedOverlapRemoval"}  # likewise, any other stage counts
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class PrepResult:
     folder: Path
     manifest: Manifest
     skipped: dict[str, int]
+    copies: CopyCounter | None = None  # among the training documents, if they were counted
     already_done: bool = False
 
 
@@ -54,6 +64,7 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
     """Pack the sources into `settings.out`, unless it already holds the result of this very job."""
     folder = OutputFolder(settings.out.expanduser())
     with _explaining_failures(folder, observer), _thread_limit(settings.workers):
+        criteria = load_criteria(settings, observer)
         finder = InputFinder(settings, objects, observer)
         inputs = finder.find()
         request = parse_request(settings.tokenizer_name)
@@ -69,18 +80,23 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
         job = describe_job(settings, inputs, vocabulary, template or own_template)
         if settings.packs_conversations:
             job["context"] = str(largest_block)
+        if settings.curates:
+            job["curation"] = criteria.version or uuid.uuid4().hex
+        workspace = Workspace(folder.path, digest(job)[:16])
+        reader = Pipeline(inputs, settings, observer, vocabulary if settings.tokenizer else None)
+
         with folder.locked():
+            curation = _Curation(reader, criteria, workspace, finder.doubts)
+            if settings.curates and not criteria.version:  # only what such a filter does can tell if it has changed
+                job["curation"] = curation.judgement.version
             earlier = None if settings.overwrite else folder.packed_by_earlier_rules(job)
             finished = None if earlier else folder.finished(job, settings.overwrite)
             if finished:
                 manifest, record = finished
+                workspace.delete()
                 return PrepResult(folder.path, manifest, record.skipped, already_done=True)
-            for doubt in finder.doubts:
-                observer.guard.refuse(*doubt)
 
-            pipeline = Pipeline(
-                inputs, settings, observer, vocabulary if settings.tokenizer else None, _stages_for(settings)
-            )
+            pipeline = curation.whole_pipeline()
             if request:
                 vocabulary = train_vocabulary(request, pipeline.training_text(), observer)
             assert vocabulary
@@ -92,18 +108,46 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
                 encoder = kind(vocabulary, template, ReadContext(settings, observer), largest_block)
 
             packing = _Packing(pipeline, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
-            manifest, skipped = packing.run()
+            manifest, end = packing.run()
             if earlier and (earlier.fingerprint, end_ids(earlier)) != (manifest.fingerprint, end_ids(manifest)):
                 raise UserError(
                     f"an earlier tinyds packed {folder.path}, and these conversations are now scored otherwise. Choose "
                     f"another {option('out')}, or pass {option('overwrite')} if no paused run needs that data."
                 )
-            folder.publish(manifest, job, skipped)
-            return PrepResult(folder.path, manifest, skipped)
+            folder.publish(manifest, job, end.cursor)
+            workspace.delete()
+            return PrepResult(folder.path, manifest, dict(end.cursor.skipped), end.copies)
 
 
-def _stages_for(settings: PrepSettings) -> list[type[Stage]]:
-    return [stage for stage in STAGES if stage.is_wanted(settings)]
+@dataclass
+class _Curation:
+    """The work before packing. None is done until it is asked for, since the folder may be up to date."""
+
+    reader: Pipeline  # with no stages
+    criteria: Criteria
+    workspace: Workspace
+    doubts: list[Refusal]
+
+    @cached_property
+    def workers(self) -> Workers:
+        for doubt in self.doubts:
+            self.reader.observer.guard.refuse(*doubt)
+        return Workers(Worksite(self.reader.followed_by(BEFORE_CURATION), self.criteria, self.workspace))
+
+    @cached_property
+    def scanned(self) -> list[ScannedGroup]:
+        workers = self.workers
+        self.workspace.open()
+        self.reader.begin_pass("Scanning", self.reader.inputs)
+        return scan(workers, groups_of(self.reader.inputs))
+
+    @cached_property
+    def judgement(self) -> Judgement:
+        return judge(self.workers, self.scanned)
+
+    def whole_pipeline(self) -> Pipeline:
+        prepared: dict[type[Stage], Any] = {Curate: self.judgement.verdicts} if self.reader.settings.curates else {}
+        return self.workers.site.pipeline.followed_by(FROM_CURATION, prepared)
 
 
 def _largest_block(settings: PrepSettings) -> int:
@@ -129,8 +173,8 @@ class _Packing:
     folder: OutputFolder
     job: dict[str, str]
 
-    def run(self) -> tuple[Manifest, dict[str, int]]:
-        """Returns the manifest, and the count of what was skipped."""
+    def run(self) -> tuple[Manifest, ReadContext]:
+        """Returns the manifest, and the pass as it ended."""
         note = self.pipeline.observer.note
         state = self._state_so_far()
         while True:
@@ -146,17 +190,18 @@ class _Packing:
                 )
                 state = self._empty_state(block_size=need.block_size)
             else:
-                if not state.is_unconfirmed or self._is_plain_text_as_read(end):
-                    return self._manifest(state, end), dict(end.skipped + state.skipped)
+                if not state.is_unconfirmed or self._is_plain_text_as_read(end.cursor):
+                    end.cursor.skipped += state.skipped
+                    return self._manifest(state, end.cursor), end
                 note("starting again: the interrupted prep was an earlier release's, whose rules differ here.")
                 state = self._empty_state()
 
-    def _write(self, state: StagingState) -> Cursor:
-        """Write all that `state` lacks, and return the cursor at the end of the input."""
+    def _write(self, state: StagingState) -> ReadContext:
+        """Write all that `state` lacks."""
         context = self.pipeline.begin_pass("Packing", self.pipeline.inputs, start=state.cursor)
-        checks = [check(context, self.vocabulary) for check in CHECKS]
+        checks = [check(context, self.vocabulary) for check in CHECKS if check.is_wanted(context.settings)]
         write_shards(self.pipeline.documents(context, checks), self.encoder, self.folder, state, context)
-        return context.cursor
+        return context
 
     def _is_plain_text_as_read(self, end: Cursor) -> bool:
         """Whether the input is one that every release packs alike: see `migrations.upgrade_staging_state`."""
@@ -220,12 +265,11 @@ def describe_job(
     # A held-out split that names a source is covered by the digest of the input.
     given_as_sources = [split for split in HELD_OUT if isinstance(getattr(settings, split), str)]
     left_out = {"sources", "out", "tokenizer", "workers", "overwrite", "allow", *given_as_sources}
+    left_out |= {"filter", "decontaminate"}  # which count by their content
     options = settings.model_dump(include=_ALWAYS_DIGESTED, exclude=left_out)
     options |= settings.model_dump(exclude=left_out, exclude_defaults=True)
     if settings.packs_conversations:
         options["chat_template"] = template
-    if stages := [stage.__name__ for stage in _stages_for(settings) if stage.__name__ not in _NEVER_DIGESTED]:
-        options["stages"] = stages
     return {
         "input": digest({split: [_version(item, by_content) for item in items] for split, items in inputs.items()}),
         "tokenizer": digest(vocabulary.digest if vocabulary else settings.tokenizer_name),

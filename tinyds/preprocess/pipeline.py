@@ -4,15 +4,16 @@ Prep makes several passes: stages may look at the first documents, a new tokeniz
 then everything is packed.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
-from tinyds.preprocess.documents import Cursor, Document, Documents, Input, ReadContext
+from tinyds.preprocess.documents import Cursor, Document, Documents, Input, InputGroup, ReadContext
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.tokenization.vocabulary import Vocabulary
 
@@ -20,11 +21,7 @@ SPLITS = ("train", *HELD_OUT)  # in the order in which they are read
 
 
 class Stage(ABC):
-    """Maps documents to documents. Each pass makes a new one, so its attributes may remember what it has seen."""
-
-    reads_fields = False  # whether it looks at a record's other fields, which Parquet and Arrow must then convert
-    # Whether it keeps all that it remembers in `memory`. If not, a resumed prep reads again from the first document.
-    resumes_from_cursor = False
+    """Maps documents to documents. Each pass makes a new one, which keeps all that it remembers in `memory`."""
 
     def __init__(self, context: ReadContext, prepared: Any) -> None:
         self.context = context
@@ -52,30 +49,8 @@ class Stage(ABC):
         return self.context.cursor.stages.setdefault(type(self).__name__, {})
 
 
-class Filter(Stage):
-    """A stage that removes whole documents. The manifest counts them under its `reason`."""
-
-    reason: str
-
-    @abstractmethod
-    def keeps(self, document: Document) -> bool:
-        """Judge a document. A very long one is judged by its first part."""
-
-    def apply(self, documents: Documents, split: str) -> Documents:
-        is_kept = True
-        for document in documents:
-            if document.first:
-                is_kept = self.keeps(document)
-                if not is_kept:
-                    self.context.cursor.removed[self.reason] += 1
-            if is_kept:
-                yield document
-
-
 class Check(Stage):
     """A stage that changes nothing. It sees the documents only as they are read for packing, and may refuse them."""
-
-    resumes_from_cursor = True  # what it has forgotten by then was judged before the interruption
 
     def __init__(self, context: ReadContext, vocabulary: Vocabulary) -> None:
         """`vocabulary` is the one that will encode the documents, whether it was named or trained."""
@@ -106,18 +81,23 @@ class Pipeline:
         settings: PrepSettings,
         observer: Observer,
         vocabulary: Vocabulary | None,
-        stages: Sequence[type[Stage]],
     ) -> None:
         """`vocabulary` is the existing tokenizer that the user named, if any: token ids can be read only with one."""
         self.inputs = inputs
         self.settings = settings
         self.observer = observer
         self.vocabulary = vocabulary
-        self._needs_all_fields = any(stage.reads_fields for stage in stages)
         self._outlines: dict[Path, Any] = {}
         self.prepared: dict[type[Stage], Any] = {}  # in the stages' order
+
+    def followed_by(self, stages: Iterable[type[Stage]], prepared: Mapping[type[Stage], Any] = {}) -> "Pipeline":
+        """A copy with those of these stages that are wanted. Each prepares itself, unless `prepared` has that."""
+        longer = copy.copy(self)
+        longer.prepared = dict(self.prepared)
         for stage in stages:
-            self.prepared[stage] = stage.prepare(self)
+            if stage.is_wanted(self.settings):
+                longer.prepared[stage] = prepared[stage] if stage in prepared else stage.prepare(longer)
+        return longer
 
     def begin_pass(self, label: str, splits: Iterable[str] = (), start: Cursor | None = None) -> ReadContext:
         """Start a pass with a progress bar. It will read the whole of `splits`."""
@@ -129,10 +109,8 @@ class Pipeline:
         return self.new_context(start)
 
     def new_context(self, start: Cursor | None = None) -> ReadContext:
-        context = ReadContext(self.settings, self.observer, self.vocabulary, start, self._needs_all_fields)
+        context = ReadContext(self.settings, self.observer, self.vocabulary, start)
         context.outlines = self._outlines
-        if not all(stage.resumes_from_cursor for stage in self.prepared):
-            context.saved_cursors.stop_saving()
         return context
 
     def training_documents(self, context: ReadContext) -> Documents:
@@ -155,6 +133,17 @@ class Pipeline:
         for stage in stages:
             stage.finish()
 
+    def documents_of(self, group: InputGroup, context: ReadContext, checks: Sequence[Check] = ()) -> Documents:
+        """Yield what the stages leave of some inputs, for a task that reads no others."""
+        if group.limit:
+            context.cursor.stages["Limit"] = {"remaining": group.limit}
+        documents = self._read_inputs(group.split, group.numbers, context)
+        for stage in [*checks, *self._new_stages(context)]:
+            documents = stage.apply(documents, group.split)
+        yield from documents
+        for check in checks:
+            check.finish_input()
+
     def _new_stages(self, context: ReadContext) -> list[Stage]:
         return [stage(context, prepared) for stage, prepared in self.prepared.items()]
 
@@ -163,43 +152,51 @@ class Pipeline:
         for stage in stages:
             documents = stage.apply(documents, split)
         if split == "train" and context.saved_cursors.start is None:
-            return _requiring_training_text(documents, context)
+            return _requiring_training_text(documents)
         return documents
 
     def read(self, split: str, context: ReadContext) -> Documents:
         """Yield the documents of one split's inputs as the readers give them, from where the pass has got to."""
-        cursor, start = context.cursor, context.saved_cursors.start
+        start = context.saved_cursors.start
         has_documents = start is not None and SPLITS.index(split) <= SPLITS.index(start.split)
-        for number, item in enumerate(self.inputs[split]):
+        for document in self._read_inputs(split, range(len(self.inputs[split])), context):
+            has_documents = True
+            yield document
+        if not has_documents:
+            raise self.no_documents(split, context.cursor)
+
+    def _read_inputs(self, split: str, numbers: range, context: ReadContext) -> Documents:
+        cursor = context.cursor
+        for number in numbers:
             position, reached = (SPLITS.index(split), number), (SPLITS.index(cursor.split), cursor.input)
             if position < reached:
                 continue
             if position > reached:
                 cursor.begin_input(split, number)
-            for document in item.read(context):
-                has_documents = True
+            for document in self.inputs[split][number].read(context):
                 document.split = split
                 yield document
-        if not has_documents:
-            names = ", ".join(item.name for item in self.inputs[split][:3]) or f"--{split}"
-            skipped = "".join(f"; {kind}s skipped: {n:,}" for kind, n in cursor.skipped.items())
-            raise UserError(
-                f"no documents in {names} for the {split} split{skipped}. Check the source, and "
-                f"{option('text_column')} or {option('encoding')}."
-            )
+
+    def no_documents(self, split: str, cursor: Cursor) -> UserError:
+        names = ", ".join(item.name for item in self.inputs[split][:3]) or f"--{split}"
+        skipped = "".join(f"; {kind}s skipped: {n:,}" for kind, n in cursor.skipped.items())
+        return UserError(
+            f"no documents in {names} for the {split} split{skipped}. Check the source, and "
+            f"{option('text_column')} or {option('encoding')}."
+        )
 
 
-def _requiring_training_text(documents: Documents, context: ReadContext) -> Documents:
+def _requiring_training_text(documents: Documents) -> Documents:
     for document in documents:
         yield document
         if document.split == "train":
             yield from documents
             return
-    removed = context.cursor.removed
-    if removed.keys() - {"held_out"}:
-        counts = ", ".join(f"{count:,} as {reason}" for reason, count in removed.items())
-        raise UserError(f"nothing is left to train on: every document was removed ({counts}).")
-    raise UserError(
+    raise all_held_out()
+
+
+def all_held_out() -> UserError:
+    return UserError(
         "nothing is left to train on: the documents of the training sources are all held out too. Give "
         f"{option('validation')} and {option('test')} other documents, or a fraction such as 0.05."
     )

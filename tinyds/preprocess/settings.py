@@ -3,9 +3,9 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -25,7 +25,10 @@ from tinyds.core.options import ALLOW, Flag, option
 from tinyds.storage.urls import NOT_A_PATH, StorageUrl, is_storage_url, is_url, problem_with_location
 
 HELD_OUT = ("validation", "test")
+_MOST_FILTERS = 250  # a verdict is one byte
 _TEXT_KEYS = (
+    "filter",
+    "decontaminate",
     "sources",
     "out",
     "tokenizer",
@@ -98,6 +101,22 @@ class PrepSettings(BaseModel):
         bool,
         Flag("pack the text of a special token, such as <|im_start|>, as that token's id (default: as ordinary text)"),
     ] = False
+    filter: Annotated[
+        tuple[str | Callable[..., Any], ...],
+        Flag(
+            "a function of a record, as a dict, that returns whether to train on it; may be repeated",
+            "FILE.py:NAME",
+            is_repeated=True,
+        ),
+    ] = ()
+    decontaminate: Annotated[
+        tuple[str, ...],
+        Flag("remove the documents that share a long phrase with an item of these tasks", "TASK", takes_many=True),
+    ] = ()
+    dedup: Annotated[
+        Literal["exact", "near"] | None,
+        Flag("keep only the first of each set of copies: exact ones, or near ones too", choices=("exact", "near")),
+    ] = None
     chat: Annotated[bool, Flag("pack conversations, to train on the assistant's answers alone")] = False
     preferences: Annotated[bool, Flag("pack pairs of a chosen and a rejected answer, for DPO")] = False
     chat_template: Annotated[
@@ -120,6 +139,18 @@ class PrepSettings(BaseModel):
     def _one_or_many(cls, value: Any) -> list[Any]:
         sources = value if isinstance(value, list | tuple) else [value]
         return [_path_as_text(source) for source in sources]
+
+    @field_validator("filter", "decontaminate", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> list[Any]:
+        return [_path_as_text(each) for each in _as_list(value)]
+
+    @field_validator("filter")
+    @classmethod
+    def _not_too_many(cls, value: tuple[Any, ...]) -> tuple[Any, ...]:
+        if len(value) > _MOST_FILTERS:
+            raise ValueError(f"there may be {_MOST_FILTERS} at most")
+        return value
 
     @field_validator("tokenizer", "chat_template", mode="before")
     @classmethod
@@ -194,6 +225,10 @@ class PrepSettings(BaseModel):
         return self.chat or self.preferences
 
     @property
+    def curates(self) -> bool:
+        return bool(self.filter or self.decontaminate or self.dedup)
+
+    @property
     def tokenizer_name(self) -> str:
         return self.tokenizer or ("gpt2" if self.sources else "spm:4096")
 
@@ -239,8 +274,10 @@ def _read_recipe(name: str) -> dict[str, Any]:
                 or f" The keys are: {', '.join(PrepSettings.model_fields)}."
             )
             raise UserError(f"{path}: unknown key {key}.{hint}")
-    for key in fields.keys() & {"sources", "tokenizer", "chat_template", *HELD_OUT}:
+    for key in fields.keys() & {"sources", "tokenizer", "chat_template", "decontaminate", *HELD_OUT}:
         fields[key] = _beside(path.parent, fields[key])
+    if "filter" in fields:
+        fields["filter"] = [_code_beside(path.parent, str(each)) for each in _as_list(fields["filter"])]
     return fields
 
 
@@ -252,6 +289,11 @@ def _beside(folder: Path, value: Any) -> Any:
         return value
     matches = glob.iglob(value, root_dir=folder, recursive=True)  # noqa: PTH207 - Path.glob refuses absolute patterns
     return str(folder / value) if (folder / value).exists() or any(matches) else value
+
+
+def _code_beside(folder: Path, reference: str) -> str:
+    file, colon, name = reference.rpartition(":")
+    return f"{_beside(folder, file)}{colon}{name}" if file.endswith(".py") else reference
 
 
 def _as_list(value: Any) -> list[Any]:

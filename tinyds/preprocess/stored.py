@@ -10,9 +10,9 @@ from typing import Any
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
-from tinyds.data.manifest import JOB_RECORD, MANIFEST, Manifest
+from tinyds.data.manifest import JOB_RECORD, MANIFEST, JobRecord, Manifest
 from tinyds.data.stored import PACKED_FILES
-from tinyds.preprocess.folder import JobRecord, OutputFolder
+from tinyds.preprocess.folder import OutputFolder
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.storage.mirror import fetch_file, fetch_matching
 from tinyds.storage.output import StoredOutput

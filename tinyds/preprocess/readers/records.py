@@ -26,7 +26,7 @@ from tinyds.tokenization.chat.labelled import MASK_COLUMNS
 def columns_needed(column: str, columns: Iterable[str], with_text: Iterable[str], context: ReadContext) -> list[str]:
     """The columns of a table that must be converted, if `column` has its documents. `with_text` hold strings."""
     columns = list(columns)
-    if context.needs_all_fields:
+    if context.settings.filter:  # which may look at any of them
         return columns
     if context.settings.packs_conversations:  # whose other columns are searched for prose that would be lost
         wanted = {*chat_columns(columns, context), *with_text}

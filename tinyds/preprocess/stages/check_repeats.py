@@ -1,5 +1,6 @@
 """Refuses an input whose documents were all read before in its split, such as a file beside its own archive."""
 
+from tinyds.preprocess.settings import PrepSettings
 from dataclasses import dataclass
 
 import xxhash
@@ -33,6 +34,10 @@ class RepeatCheck(Check):
         self._length = 0
         self._current = _Repeats("")
         self._copies: list[_Repeats] = []
+
+    @classmethod
+    def is_wanted(cls, settings: PrepSettings) -> bool:
+        return settings.dedup is None
 
     def see(self, document: Document) -> None:
         name, content = document.place.name, document.content

@@ -101,7 +101,6 @@ class Allotment:
 class Holdout(Stage):
     """Moves documents from the training split to those that were asked for as fractions."""
 
-    resumes_from_cursor = True
     prepared: Allotment
 
     @classmethod
@@ -123,7 +122,7 @@ class Holdout(Stage):
         for part in documents:
             length = len(part.content)
             if part.first:
-                key = _hash_of(part)
+                key = routing_key(part)
                 seen, held = memory["seen_length"], memory["capped_length"]
                 route = remembered.get(key) or self._draw(key, length, seen, held, len(remembered))
                 offset = 0
@@ -192,7 +191,7 @@ def _survey(parts: Documents) -> dict[int, int]:
     length = 0
     for part in parts:
         if length == 0:
-            key = _hash_of(part)
+            key = routing_key(part)
         length += len(part.content)
         if part.last:
             lengths.setdefault(key, length)
@@ -202,7 +201,7 @@ def _survey(parts: Documents) -> dict[int, int]:
     return lengths
 
 
-def _hash_of(first_part: Document) -> int:
+def routing_key(first_part: Document) -> int:
     """Hash a document, by as much of it as its first part is sure to hold."""
     start = first_part.content[:PART_LENGTH]
     return xxhash.xxh3_64_intdigest(start.encode() if isinstance(start, str) else start.tobytes())

@@ -8,8 +8,6 @@ from tinyds.preprocess.settings import PrepSettings
 
 
 class Limit(Stage):
-    resumes_from_cursor = True
-
     @classmethod
     def is_wanted(cls, settings: PrepSettings) -> bool:
         return settings.limit is not None

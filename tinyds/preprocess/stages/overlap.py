@@ -27,7 +27,6 @@ _TELLING_IDS = 128  # a shorter block of a stream may lie in two different docum
 class OverlapRemoval(Stage):
     """Removes each document, row or file of ids that is held out as a whole. The test split loses nothing."""
 
-    resumes_from_cursor = True
     prepared: "dict[str, HeldOutDocuments]"  # by the split that they are removed from
 
     @classmethod
@@ -67,7 +66,7 @@ class OverlapRemoval(Stage):
             if document.first:
                 n_removed = held_out.count_if_held_whole(document)
                 if n_removed:
-                    self.context.cursor.removed[reason] += n_removed
+                    self.context.remove(document, reason, count=n_removed)
             if not n_removed:
                 yield document
 

@@ -1,0 +1,172 @@
+"""--decontaminate: finds the documents that share a long phrase with an item of a task.
+
+A phrase is 13 words of an item, or all of a question or an item that has 8 to 12. Documents are searched by letters and
+digits alone, so their case, spacing and punctuation hide nothing.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tinyds.data.manifest import digest
+from tinyds.data.tasks import Task, TaskItem
+from tinyds.preprocess.curation.duplicates import distinct_pairs
+from tinyds.preprocess.curation.letters import Letters, TextWindows
+
+PHRASE_WORDS = 13
+FEWEST_WORDS = 8
+COMMON_DOCUMENTS = 10  # a phrase that is in more, not counting exact copies, is no sign of an item
+_TELLING_PHRASES = 20  # so many of one item's, or all of them, are a sign of it however common they are
+_FEWEST_LETTERS = 24  # of any phrase. It is looked up by these
+_TEMPLATE_ITEMS = 10  # a phrase in more items than this, and in a fifth of its task, is part of the task's template
+_LABELS = re.compile(r"^\s*(Question|Q):|\b(Answer|A):\s*$")
+_FLAG_BITS = 24
+
+_PHRASE = np.dtype([("start", "<u8"), ("whole", "<u8"), ("length", "<i4"), ("passage", "<i4")])  # two are hashes
+HIT = np.dtype([("row", "<i4"), ("phrase", "<i4")])
+
+
+class ItemText(NamedTuple):
+    """A passage that stands for an item, or for part of one."""
+
+    text: str
+    item: int  # counted through all the tasks
+    is_whole: bool = False  # the question with its right answer
+    may_be_short: bool = True
+
+
+class PhraseIndex:
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        items = [item for task in tasks for item in task.items]
+        passages = [passage for number, item in enumerate(items) for passage in _passages_of(item, number)]
+        self.version = digest(passages)
+        self._places = [item.place for item in items]
+        self._item_of_passage = np.array([passage.item for passage in passages])
+
+        phrases, is_short = _phrases_in(passages)
+        phrases = self._without_templates(phrases, [len(task.items) for task in tasks])
+        self.phrases = phrases[np.argsort(phrases["start"], kind="stable")]
+        self._starts = self.phrases["start"].copy()
+        self._may_start = np.zeros(1 << _FLAG_BITS, bool)  # a quick test, which most positions in a document fail
+        self._may_start[_flag_of(self._starts)] = True
+
+        counts = np.bincount(self.phrases["passage"], minlength=len(passages))
+        is_telling_whole = np.array([passage.is_whole for passage in passages]) & ~is_short
+        self._telling_counts = np.where(is_telling_whole, np.minimum(counts, _TELLING_PHRASES), _TELLING_PHRASES)
+        self.items = len(items)
+        self.findable_items = len(np.unique(self._item_of_passage[counts > 0]))
+
+    def _without_templates(self, phrases: np.ndarray, task_sizes: list[int]) -> np.ndarray:
+        items = self._item_of_passage[phrases["passage"]]
+        _, kinds = np.unique(phrases["whole"], return_inverse=True)
+        distinct_kinds, _ = distinct_pairs(kinds, items)
+        in_items = np.bincount(distinct_kinds)[kinds]
+        task_size = np.repeat(task_sizes, task_sizes)[items]
+        return phrases[(in_items <= _TEMPLATE_ITEMS) | (5 * in_items < task_size)]
+
+    def place_of(self, phrase: int) -> str:
+        return self._places[self._item_of_passage[self.phrases["passage"][phrase]]]
+
+    def search(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the number of the text and that of the phrase, for each time that one holds the other."""
+        letters = Letters(texts, keeps_symbols=False)
+        n_positions = max(0, letters.length - _FEWEST_LETTERS + 1)
+        keys = letters.hashes(slice(n_positions), slice(_FEWEST_LETTERS, _FEWEST_LETTERS + n_positions))
+        positions = np.flatnonzero(self._may_start.take(_flag_of(keys)))
+
+        # Several phrases may start alike, and each of them is tried.
+        first = np.searchsorted(self._starts, keys[positions])
+        counts = np.searchsorted(self._starts, keys[positions], side="right") - first
+        positions = np.repeat(positions, counts)
+        phrases = np.arange(len(positions)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+
+        in_text = np.searchsorted(letters.text_bounds, positions, side="right") - 1
+        ends = np.minimum(positions + self.phrases["length"][phrases], letters.text_bounds[in_text + 1])
+        is_there = letters.hashes(positions, ends) == self.phrases["whole"][phrases]
+        return in_text[is_there], phrases[is_there]
+
+    def common_phrases(self, sightings: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """Which phrases are common. `sightings` are arrays of phrases, and of the hashes of documents with them."""
+        phrases, documents = np.empty(0, np.int32), np.empty(0, np.uint64)
+        for more_phrases, more_documents in sightings:
+            phrases, documents = distinct_pairs(np.append(phrases, more_phrases), np.append(documents, more_documents))
+            is_needed = np.arange(len(phrases)) - np.searchsorted(phrases, phrases) <= COMMON_DOCUMENTS
+            phrases, documents = phrases[is_needed], documents[is_needed]
+        return np.bincount(phrases, minlength=len(self.phrases)) > COMMON_DOCUMENTS
+
+    def convicting(self, hits: np.ndarray, is_common: np.ndarray) -> np.ndarray:
+        """Those of the hits for which their document is removed."""
+        passages = self.phrases["passage"][hits["phrase"]]
+        pairs = hits["row"].astype(np.int64) << 32 | passages
+        _, pair_of_hit, counts = np.unique(pairs, return_inverse=True, return_counts=True)
+        is_telling = counts[pair_of_hit] >= self._telling_counts[passages]
+        return hits[is_telling | ~is_common[hits["phrase"]]]
+
+
+class PhraseSearch:
+    """Takes the texts of documents, and gives each distinct phrase that each of them holds."""
+
+    def __init__(self, index: PhraseIndex) -> None:
+        self._index = index
+        self._windows = TextWindows(self._process)
+        self.add = self._windows.add
+        self._found = [(np.empty(0, int), np.empty(0, int))]
+
+    def hits(self) -> np.ndarray:
+        self._windows.flush()
+        rows, phrases = distinct_pairs(*map(np.concatenate, zip(*self._found, strict=True)))
+        return np.rec.fromarrays([rows, phrases], HIT)
+
+    def _process(self, rows: np.ndarray, texts: list[str]) -> None:
+        in_text, phrases = self._index.search(texts)
+        self._found.append(distinct_pairs(rows[in_text], phrases))
+
+
+def _passages_of(item: TaskItem, number: int) -> Iterator[ItemText]:
+    context, answer = item.contexts[item.gold], item.answers[item.gold]
+    question = _LABELS.sub("", context)  # which a prompt has, and the item's source may not
+    for each in dict.fromkeys([question, context]):
+        yield ItemText(f"{each} {answer}", number, is_whole=True, may_be_short=each == question)
+    if len(question.split()) < PHRASE_WORDS:  # a longer one's phrases are among those above
+        yield ItemText(question, number)
+    for other in sorted({*item.contexts, *item.answers} - {context, answer}):
+        yield ItemText(other, number, may_be_short=False)
+
+
+def _phrases_in(passages: list[ItemText]) -> tuple[np.ndarray, np.ndarray]:
+    """Each passage's distinct phrases, and whether it is too short for any of the full length."""
+    found = []
+    is_short = np.ones(len(passages), bool)
+    may_be_short = np.array([passage.may_be_short for passage in passages])
+
+    def add(numbers: np.ndarray, starts: np.ndarray, ends: np.ndarray, letters: Letters) -> None:
+        start_hashes = letters.hashes(starts, starts + _FEWEST_LETTERS)
+        found.append(np.rec.fromarrays([start_hashes, letters.hashes(starts, ends), ends - starts, numbers], _PHRASE))
+
+    def process(numbers: np.ndarray, texts: list[str]) -> None:
+        letters = Letters(texts, keeps_symbols=False)
+        in_text, bounds = letters.text_of_each_word(), letters.text_bounds
+        words = np.flatnonzero(np.arange(len(in_text)) + PHRASE_WORDS <= letters.first_words[in_text + 1])
+        starts = letters.word_bounds[words]
+        ends = np.maximum(letters.word_bounds[words + PHRASE_WORDS], starts + _FEWEST_LETTERS)
+        fits = ends <= bounds[in_text[words] + 1]
+        add(numbers[in_text[words[fits]]], starts[fits], ends[fits], letters)
+        is_short[numbers[in_text[words[fits]]]] = False
+
+        is_enough = (np.diff(letters.first_words) >= FEWEST_WORDS) & (np.diff(bounds) >= _FEWEST_LETTERS)
+        whole = np.flatnonzero(is_enough & is_short[numbers] & may_be_short[numbers])
+        add(numbers[whole], bounds[whole], bounds[whole + 1], letters)
+
+    windows = TextWindows(process)
+    for number, passage in enumerate(passages):
+        windows.add(number, passage.text)
+    windows.flush()
+    phrases = np.concatenate(found)
+    _, firsts = np.unique(phrases["whole"] + phrases["passage"].astype(np.uint64), return_index=True)
+    return phrases[np.sort(firsts)], is_short
+
+
+def _flag_of(hashes: np.ndarray) -> np.ndarray:
+    return (hashes >> np.uint64(64 - _FLAG_BITS)).view(np.int64)
