@@ -69,6 +69,7 @@ class Input(NamedTuple):
     read: Callable[["ReadContext"], Documents]
     size: int | None = None  # of the file, in bytes; None for a dataset
     version: str = ""  # a dataset's revision
+    source: str = ""  # what the user typed to name a file, such as its folder
 
 
 class InputGroup(NamedTuple):

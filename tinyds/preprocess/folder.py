@@ -31,6 +31,7 @@ from tinyds.data.manifest import (
 )
 from tinyds.data.shard_file import PAGE_CHECKSUMS, page_checksums
 from tinyds.preprocess.documents import Cursor
+from tinyds.preprocess.workspace import Workspace
 
 # A split's first shards, 400 million tokens in all, are quick to hash whole. Each later one gets page checksums.
 SHARDS_HASHED_WHOLE = 16
@@ -172,6 +173,10 @@ class OutputFolder:
             shutil.rmtree(self.staging)
         self.staging.mkdir()
 
+    def stage(self, workspace: Workspace, name: str, final_name: str) -> None:
+        """Take in a file that a worker has written."""
+        workspace.path_of(name).replace(self.staging / final_name)
+
     def save_state(self, state: StagingState) -> None:
         """Record how far the job has come. The ids that `state` counts must be on disk."""
         self._write_page_checksums(state.splits)  # now, while the newest shard is still cached in memory
@@ -197,7 +202,8 @@ class OutputFolder:
         }
         files = [*tokenizer, *(shard.file for split in manifest.splits.values() for shard in split.shards)]
         files += self._write_page_checksums(manifest.splits)
-        record = JobRecord(job=job, files=files, tokenizer_sha256=tokenizer, skipped=end.skipped, examples=end.examples)
+        skipped = dict(sorted(end.skipped.items()))
+        record = JobRecord(job=job, files=files, tokenizer_sha256=tokenizer, skipped=skipped, examples=end.examples)
         self._refuse_foreign_files(_read_record(self.path), overwrite=True)  # one may have come while we worked
         self._refuse_if_in_use()
         write_json(self.staging / JOB_RECORD, record.model_dump(exclude_defaults=True))
@@ -239,7 +245,7 @@ def _are_on_disk(folder: Path, splits: dict[str, Split], dtype: str, check_hashe
 
     for name, split in splits.items():
         unfinished = unfinished_tokens(split)
-        if unfinished and not holds(next_shard_name(name, split), unfinished):
+        if unfinished and not holds(shard_name(name, len(split.shards)), unfinished):
             return False
         for shard in split.shards:
             if not holds(shard.file, shard.tokens):
@@ -249,8 +255,8 @@ def _are_on_disk(folder: Path, splits: dict[str, Split], dtype: str, check_hashe
     return True
 
 
-def next_shard_name(name: str, split: Split) -> str:
-    return f"{name}-{len(split.shards):05}.npy"
+def shard_name(split: str, number: int) -> str:
+    return f"{split}-{number:05}.npy"
 
 
 def unfinished_tokens(split: Split) -> int:

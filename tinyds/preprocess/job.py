@@ -1,10 +1,11 @@
 """Runs one prep, from settings to a finished folder."""
 
 import hashlib
+import importlib.util
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,28 +17,26 @@ from tinyds.core.allow import Refusal
 from tinyds.core.errors import UserError, explained
 from tinyds.core.observer import Observer
 from tinyds.core.options import option
-from tinyds.data.manifest import FORMAT_VERSION, TOKENIZER, Manifest, Split, digest, end_ids, fingerprint_of
+from tinyds.data.manifest import FORMAT_VERSION, Manifest, digest, end_ids
 from tinyds.preprocess.curation.copy_counter import CopyCounter
 from tinyds.preprocess.curation.criteria import Criteria, load_criteria
 from tinyds.preprocess.curation.scan import ScannedGroup, scan
 from tinyds.preprocess.curation.verdicts import Judgement, judge
-from tinyds.preprocess.documents import Cursor, Input, ReadContext, groups_of
+from tinyds.preprocess.documents import Input, ReadContext, groups_of
 from tinyds.preprocess.encoders.base import Encoder
-from tinyds.preprocess.encoders.chat import BlockTooSmall, ConversationEncoder
-from tinyds.preprocess.encoders.fast import FastEncoderDiffers
+from tinyds.preprocess.encoders.chat import ConversationEncoder
 from tinyds.preprocess.encoders.pairs import PairEncoder
 from tinyds.preprocess.encoders.text import TextEncoder
-from tinyds.preprocess.folder import OutputFolder, StagingState
-from tinyds.preprocess.pipeline import SPLITS, Pipeline, Stage
+from tinyds.preprocess.folder import OutputFolder
+from tinyds.preprocess.packing import Packing
+from tinyds.preprocess.pipeline import Pipeline, Stage
 from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.preprocess.sources import InputFinder
-from tinyds.preprocess.stages import BEFORE_CURATION, CHECKS, FROM_CURATION
+from tinyds.preprocess.stages import BEFORE_CURATION, FROM_CURATION
 from tinyds.preprocess.stages.curate import Curate
-from tinyds.preprocess.stages.holdout import Holdout
 from tinyds.preprocess.workers import Workers, Worksite
 from tinyds.preprocess.workspace import Workspace
-from tinyds.preprocess.writer import write_shards
 from tinyds.storage.stamps import recorded_etag
 from tinyds.storage.urls import url_of
 from tinyds.tokenization.chat.template import asked_template
@@ -67,6 +66,8 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
         criteria = load_criteria(settings, observer)
         finder = InputFinder(settings, objects, observer)
         inputs = finder.find()
+        if settings.scheduler:
+            _check_for_a_cluster(inputs)
         request = parse_request(settings.tokenizer_name)
         vocabulary = None if request else load_vocabulary(settings.tokenizer_name, observer.note)
         template = asked_template(settings.chat_template)
@@ -85,8 +86,8 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
         workspace = Workspace(folder.path, digest(job)[:16])
         reader = Pipeline(inputs, settings, observer, vocabulary if settings.tokenizer else None)
 
-        with folder.locked():
-            curation = _Curation(reader, criteria, workspace, finder.doubts)
+        with folder.locked(), ExitStack() as connection:
+            curation = _Curation(reader, criteria, workspace, finder.doubts, connection)
             if settings.curates and not criteria.version:  # only what such a filter does can tell if it has changed
                 job["curation"] = curation.judgement.version
             earlier = None if settings.overwrite else folder.packed_by_earlier_rules(job)
@@ -107,8 +108,13 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
                 kind = PairEncoder if settings.preferences else ConversationEncoder
                 encoder = kind(vocabulary, template, ReadContext(settings, observer), largest_block)
 
-            packing = _Packing(pipeline, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
-            manifest, end = packing.run()
+            parts = (pipeline, vocabulary, encoder, folder, {**job, "tokenizer": vocabulary.digest})
+            if settings.scheduler:
+                from tinyds.preprocess.cluster.packing import ClusterPacking
+
+                manifest, end = ClusterPacking(*parts, curation.workers, curation.scanned).run()
+            else:
+                manifest, end = Packing(*parts).run()
             if earlier and (earlier.fingerprint, end_ids(earlier)) != (manifest.fingerprint, end_ids(manifest)):
                 raise UserError(
                     f"an earlier tinyds packed {folder.path}, and these conversations are now scored otherwise. Choose "
@@ -127,17 +133,25 @@ class _Curation:
     criteria: Criteria
     workspace: Workspace
     doubts: list[Refusal]
+    connection: ExitStack
 
     @cached_property
     def workers(self) -> Workers:
         for doubt in self.doubts:
             self.reader.observer.guard.refuse(*doubt)
-        return Workers(Worksite(self.reader.followed_by(BEFORE_CURATION), self.criteria, self.workspace))
+        settings = self.reader.settings
+        site = Worksite(self.reader.followed_by(BEFORE_CURATION), self.criteria, self.workspace)
+        if settings.curates or settings.scheduler:
+            self.workspace.open()
+        if not settings.scheduler:
+            return Workers(site)
+        from tinyds.preprocess.cluster.client import connected
+
+        return self.connection.enter_context(connected(site))
 
     @cached_property
     def scanned(self) -> list[ScannedGroup]:
         workers = self.workers
-        self.workspace.open()
         self.reader.begin_pass("Scanning", self.reader.inputs)
         return scan(workers, groups_of(self.reader.inputs))
 
@@ -148,6 +162,16 @@ class _Curation:
     def whole_pipeline(self) -> Pipeline:
         prepared: dict[type[Stage], Any] = {Curate: self.judgement.verdicts} if self.reader.settings.curates else {}
         return self.workers.site.pipeline.followed_by(FROM_CURATION, prepared)
+
+
+def _check_for_a_cluster(inputs: dict[str, list[Input]]) -> None:
+    if not importlib.util.find_spec("distributed"):
+        raise UserError(f"{option('scheduler')} needs Dask. Run: pip install 'tinyds[cluster]'")
+    for item in (item for items in inputs.values() for item in items if item.size is None):
+        raise UserError(
+            f"{option('scheduler')} shares files among the workers, and {item.name} is not one. Save it as files, on "
+            "a shared disk or in a bucket. For a Hub dataset, `hf download NAME --repo-type dataset` does that."
+        )
 
 
 def _largest_block(settings: PrepSettings) -> int:
@@ -163,94 +187,6 @@ def _largest_block(settings: PrepSettings) -> int:
     return context if isinstance(context, int) and context > 0 else settings.block_size
 
 
-@dataclass(frozen=True)
-class _Packing:
-    """The main pass, which stages the shards and the tokenizer. It takes up an interrupted run of the same job."""
-
-    pipeline: Pipeline
-    vocabulary: Vocabulary
-    encoder: Encoder[Any]
-    folder: OutputFolder
-    job: dict[str, str]
-
-    def run(self) -> tuple[Manifest, ReadContext]:
-        """Returns the manifest, and the pass as it ended."""
-        note = self.pipeline.observer.note
-        state = self._state_so_far()
-        while True:
-            try:
-                end = self._write(state)
-            except FastEncoderDiffers:
-                note("fastokens and `tokenizers` differ on this text, so all of it is encoded by `tokenizers`.")
-                state = self._empty_state(try_fast=False)
-            except BlockTooSmall as need:
-                note(
-                    f"starting again with blocks of {need.block_size:,} tokens, to fit {need.place}. To skip such long "
-                    f"records and train in less memory, state a {option('block_size')}."
-                )
-                state = self._empty_state(block_size=need.block_size)
-            else:
-                if not state.is_unconfirmed or self._is_plain_text_as_read(end.cursor):
-                    end.cursor.skipped += state.skipped
-                    return self._manifest(state, end.cursor), end
-                note("starting again: the interrupted prep was an earlier release's, whose rules differ here.")
-                state = self._empty_state()
-
-    def _write(self, state: StagingState) -> ReadContext:
-        """Write all that `state` lacks."""
-        context = self.pipeline.begin_pass("Packing", self.pipeline.inputs, start=state.cursor)
-        checks = [check(context, self.vocabulary) for check in CHECKS if check.is_wanted(context.settings)]
-        write_shards(self.pipeline.documents(context, checks), self.encoder, self.folder, state, context)
-        return context
-
-    def _is_plain_text_as_read(self, end: Cursor) -> bool:
-        """Whether the input is one that every release packs alike: see `migrations.upgrade_staging_state`."""
-        is_plain_text = not self.pipeline.settings.packs_conversations and "ids" not in end.seen
-        return is_plain_text and not end.removed and not self.pipeline.prepared[Holdout].spares_outsized
-
-    def _state_so_far(self) -> StagingState:
-        observer = self.pipeline.observer
-        saved = self.folder.saved_state(self.job, self.encoder.dtype)
-        if saved:
-            observer.note(f"resuming after {sum(split.tokens for split in saved.splits.values()):,} tokens.")
-            observer.guard.lifted |= saved.allowed
-            saved.allowed = observer.guard.lifted
-            saved.block_size = saved.block_size or self.pipeline.settings.block_size
-            return saved
-        if self.folder.can_resume():
-            observer.note(
-                "starting again: the interrupted prep had other input or settings, or its shards are damaged."
-            )
-        return self._empty_state()
-
-    def _empty_state(self, try_fast: bool = True, block_size: int | None = None) -> StagingState:
-        self.folder.start_afresh()
-        splits = {name: Split(documents=0, tokens=0, bytes=0, shards=[]) for name in SPLITS}
-        block_size = block_size or self.pipeline.settings.block_size
-        state = StagingState(job=self.job, try_fast=try_fast, block_size=block_size, splits=splits)
-        state.allowed = self.pipeline.observer.guard.lifted  # one set, so that the state is saved with each new name
-        return state
-
-    def _manifest(self, state: StagingState, end: Cursor) -> Manifest:
-        vocabulary = self.encoder.vocabulary
-        vocabulary.save(self.folder.staging / TOKENIZER)
-        splits = {name: split for name, split in state.splits.items() if split.tokens}
-        for split in splits.values():
-            split.documents = max(1, split.documents)  # ids with no EOS are one document
-        manifest = self.encoder.manifest(
-            block_size=state.block_size,
-            dtype=self.encoder.dtype,
-            vocab_size=vocabulary.size,
-            bos_id=vocabulary.bos_id,
-            eos_id=vocabulary.eos_id,
-            fingerprint=fingerprint_of(splits, vocabulary.size, vocabulary.bos_id, vocabulary.eos_id),
-            splits=splits,
-            removed=end.removed,
-        )
-        manifest.allowed = sorted(state.allowed)  # last, as the encoder may only now have needed a name
-        return manifest
-
-
 def describe_job(
     settings: PrepSettings, inputs: dict[str, list[Input]], vocabulary: Vocabulary | None, template: Any = None
 ) -> dict[str, str]:
@@ -264,7 +200,7 @@ def describe_job(
     by_content = sum(item.size or 0 for items in inputs.values() for item in items) <= HASHED_UP_TO_BYTES
     # A held-out split that names a source is covered by the digest of the input.
     given_as_sources = [split for split in HELD_OUT if isinstance(getattr(settings, split), str)]
-    left_out = {"sources", "out", "tokenizer", "workers", "overwrite", "allow", *given_as_sources}
+    left_out = {"sources", "out", "tokenizer", "workers", "scheduler", "overwrite", "allow", *given_as_sources}
     left_out |= {"filter", "decontaminate"}  # which count by their content
     options = settings.model_dump(include=_ALWAYS_DIGESTED, exclude=left_out)
     options |= settings.model_dump(exclude=left_out, exclude_defaults=True)

@@ -6,9 +6,11 @@ then everything is packed.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tinyds.core.errors import UserError
 from tinyds.core.observer import Observer
@@ -18,6 +20,8 @@ from tinyds.preprocess.settings import HELD_OUT, PrepSettings
 from tinyds.tokenization.vocabulary import Vocabulary
 
 SPLITS = ("train", *HELD_OUT)  # in the order in which they are read
+# What a worker lists of each document that it reads, or of each part of a long one.
+PART = np.dtype([("input", "<i8"), ("repeat_key", "<u8"), ("length", "<i8"), ("last", "<i8"), ("is_text", "<i8")])
 
 
 class Stage(ABC):
@@ -59,6 +63,12 @@ class Check(Stage):
 
     @abstractmethod
     def see(self, document: Document) -> None: ...
+
+    def see_listed(self, name: str, parts: np.ndarray, read: Callable[[], Documents]) -> None:
+        """As `see`, for a whole input that a worker has read and listed. `read` reads it here, which is slow.
+
+        A check that judges each input by itself runs on the worker instead.
+        """
 
     def finish_input(self) -> None:
         """Judge the input that has just ended. This may be called again before there is another."""

@@ -27,6 +27,7 @@ from tinyds.storage.urls import NOT_A_PATH, StorageUrl, is_storage_url, is_url, 
 HELD_OUT = ("validation", "test")
 _MOST_FILTERS = 250  # a verdict is one byte
 _TEXT_KEYS = (
+    "scheduler",
     "filter",
     "decontaminate",
     "sources",
@@ -125,6 +126,9 @@ class PrepSettings(BaseModel):
     ] = None
     workers: Annotated[
         PositiveInt | None, Flag("tokenizer threads; the output does not depend on them (default: every core)", "N")
+    ] = None
+    scheduler: Annotated[
+        str | None, Flag("run on the Dask cluster at this address; the output does not depend on it", "ADDRESS")
     ] = None
     overwrite: Annotated[bool, Flag("replace packed data in --out, once the new data is complete")] = False
     allow: Annotated[tuple[str, ...], ALLOW] = ()

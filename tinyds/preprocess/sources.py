@@ -253,7 +253,7 @@ def _file_inputs(files: list[Path], source: str) -> list[Input]:
     for file in files:
         if not file.is_file():
             raise UserError(f"{file} is missing or is not a regular file. Prep reads twice, so save a pipe to a file.")
-    return [Input(str(file), partial(read_file, file, source), file.stat().st_size) for file in files]
+    return [Input(str(file), partial(read_file, file, source), file.stat().st_size, source=source) for file in files]
 
 
 def _first_few(names: list[str]) -> str:

@@ -3,16 +3,28 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from tinyds.preprocess.curation.criteria import Criteria
-from tinyds.preprocess.documents import InputGroup
 from tinyds.preprocess.pipeline import Pipeline
 from tinyds.preprocess.settings import PrepSettings
 from tinyds.preprocess.workspace import Outcome, Workspace
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
+
+
+class ReadsInput(Protocol):
+    """The argument of a task that reads some of the input."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+Group = TypeVar("Group", bound=ReadsInput)
 
 
 @dataclass
@@ -37,7 +49,7 @@ class Workers:
         return (task(self.site, argument) for argument in arguments)
 
     def each_group(
-        self, task: Callable[[Worksite, InputGroup], Outcome], groups: list[InputGroup], kind: type[Outcome]
+        self, task: Callable[[Worksite, Group], Outcome], groups: list[Group], kind: type[Outcome]
     ) -> Iterator[Outcome]:
         """As `map`, for tasks that read input. One that an interrupted job finished is not run again."""
         outcomes = self.map(functools.partial(_unless_done, task, kind), groups)
@@ -55,7 +67,7 @@ class Workers:
 
 
 def _unless_done(
-    task: Callable[[Worksite, InputGroup], Outcome], kind: type[Outcome], site: Worksite, group: InputGroup
+    task: Callable[[Worksite, Group], Outcome], kind: type[Outcome], site: Worksite, group: Group
 ) -> tuple[Outcome, bool]:
     name = f"{kind.__name__}-{group.name}"
     if earlier := site.workspace.recorded(name, kind):

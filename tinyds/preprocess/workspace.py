@@ -20,6 +20,9 @@ class Workspace:
     def __init__(self, out: Path, job: str) -> None:
         self.path = out.absolute() / WORKSPACES / job
 
+    def __str__(self) -> str:
+        return str(self.path.parent)
+
     def open(self) -> None:
         """Make the folder, or take up this job's own. Any other job's is deleted."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -43,6 +46,9 @@ class Workspace:
 
     def path_of(self, name: str) -> Path:
         return self.path / name
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
 
     def save(self, name: str, array: np.ndarray) -> None:
         with self.writing(name) as file:

@@ -12,7 +12,7 @@ from tinyds.core.files import flush_to_disk, sha256_of
 from tinyds.data.manifest import Shard, Split
 from tinyds.preprocess.documents import Cursor, Documents, ReadContext
 from tinyds.preprocess.encoders.base import Encoder, Item
-from tinyds.preprocess.folder import HEADER_BYTES, OutputFolder, StagingState, next_shard_name, unfinished_tokens
+from tinyds.preprocess.folder import HEADER_BYTES, OutputFolder, StagingState, shard_name, unfinished_tokens
 
 SHARD_TOKENS = 1 << 24
 
@@ -51,13 +51,13 @@ def _counted(items: Iterable[Item], cursor: Cursor) -> Iterator[Item]:
 def _unwritten_batches(items: Iterable[Item], encoder: Encoder[Item], state: StagingState) -> Iterator[list[Item]]:
     """Pass over what is written already. Batches depend on the input alone, so the later ones come out the same."""
     if state.cursor:  # the pass began there, and not at the first item
-        return _batches(itertools.islice(items, state.items - state.cursor.items, None), encoder)
-    batches = _batches(items, encoder)
+        return batches_of(itertools.islice(items, state.items - state.cursor.items, None), encoder)
+    batches = batches_of(items, encoder)
     state.items = sum(map(len, itertools.islice(batches, state.batches)))
     return batches
 
 
-def _batches(items: Iterable[Item], encoder: Encoder[Item]) -> Iterator[list[Item]]:
+def batches_of(items: Iterable[Item], encoder: Encoder[Item]) -> Iterator[list[Item]]:
     batch = []
     length = 0
     for item in items:
@@ -69,6 +69,23 @@ def _batches(items: Iterable[Item], encoder: Encoder[Item]) -> Iterator[list[Ite
             length = 0
     if batch:
         yield batch
+
+
+def shard_capacity(number: int, block_size: int) -> int:
+    """How many tokens a split's shard of this number takes, in whole blocks.
+
+    Early shards are small, so that an interruption loses little. Later ones grow, so that they stay few.
+    """
+    tokens = SHARD_TOKENS * 2 ** min(number // 8, 4)
+    return max(1, tokens // block_size) * block_size
+
+
+def shard_header(dtype: str, tokens: int) -> bytes:
+    header = io.BytesIO()
+    layout = {"descr": np.dtype(dtype).newbyteorder("<").str, "fortran_order": False, "shape": (tokens,)}
+    np.lib.format.write_array_header_1_0(header, layout)
+    assert header.tell() == HEADER_BYTES
+    return header.getvalue()
 
 
 class ShardWriter:
@@ -86,17 +103,11 @@ class ShardWriter:
 
     @property
     def _path(self) -> Path:
-        return self._folder / next_shard_name(self._name, self.state)
+        return self._folder / shard_name(self._name, len(self.state.shards))
 
     @property
     def _capacity(self) -> int:
-        """How many tokens the current shard takes, in whole blocks.
-
-        Early shards are small, so that an interruption loses little. Later ones grow, so that they stay few.
-        """
-        doublings = min(len(self.state.shards) // 8, 4)
-        tokens = SHARD_TOKENS * 2**doublings
-        return max(1, tokens // self._block_size) * self._block_size
+        return shard_capacity(len(self.state.shards), self._block_size)
 
     def write(self, ids: np.ndarray) -> bool:
         """Append `ids`, and say whether that finished a shard."""
@@ -121,12 +132,8 @@ class ShardWriter:
         """Give the current shard its header, and list it in `state`."""
         if not self._filled:
             return
-        header = io.BytesIO()
-        layout = {"descr": self._dtype.str, "fortran_order": False, "shape": (self._filled,)}
-        np.lib.format.write_array_header_1_0(header, layout)
-        assert header.tell() == HEADER_BYTES
         with self._path.open("r+b") as file:
-            file.write(header.getvalue())
+            file.write(shard_header(self._dtype.name, self._filled))
         self.flush()
         self.state.shards.append(Shard(file=self._path.name, tokens=self._filled, sha256=sha256_of(self._path)))
         self._filled = 0

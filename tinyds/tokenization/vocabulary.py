@@ -85,6 +85,15 @@ class Vocabulary:
         self.bos_ids = np.array([] if self.bos_id is None else [self.bos_id], np.uint32)
         self.eos_ids = np.array([self.eos_id], np.uint32)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker. `tokenizers` does not pickle how it treats the text of special tokens."""
+        return self.__dict__ | {"note": None, "parses": self.parses_special_tokens}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parses = state.pop("parses")
+        self.__dict__.update(state, note=lambda text: None)
+        self.tokenizer.encode_special_tokens = not parses
+
     def parse_special_tokens(self) -> None:
         """From now on, encode the text of a special token, such as "</s>", as that token's id."""
         self.tokenizer.encode_special_tokens = False

@@ -13,7 +13,7 @@ from tinyds.preprocess.curation.contamination import COMMON_DOCUMENTS, PhraseInd
 from tinyds.preprocess.curation.duplicates import EXACT, NEAR, KeyRange, Likeness, find_copies, hashes_in, key_ranges
 from tinyds.preprocess.curation.scan import ScannedGroup
 from tinyds.preprocess.documents import Place
-from tinyds.preprocess.stages.curate import Verdicts
+from tinyds.preprocess.stages.curate import VERDICTS, Verdicts
 from tinyds.preprocess.workers import Workers, Worksite
 
 _COUNTED_AT_ONCE = 1 << 22
@@ -39,10 +39,8 @@ def judge(workers: Workers, scanned: list[ScannedGroup]) -> Judgement:
     judging.check_what_is_left()
     if held_out := [split for split in site.pipeline.inputs if split != "train"]:
         site.pipeline.observer.note(f"only training documents are curated, not the source of {' or '.join(held_out)}.")
-    site.workspace.save("verdicts", judging.codes)
-    verdicts = Verdicts(
-        site.workspace.path_of("verdicts"), judging.reasons, judging.details, judging.first, len(judging.codes)
-    )
+    site.workspace.save(VERDICTS, judging.codes)
+    verdicts = Verdicts(site.workspace, judging.reasons, judging.details, judging.first, len(judging.codes))
     return Judgement(verdicts, digest([judging.reasons, hashlib.sha256(judging.codes.data).hexdigest()]))
 
 

@@ -1,11 +1,13 @@
 """What the writer needs of an encoder."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
+from tinyds.core.observer import Observer
 from tinyds.data.manifest import Manifest, Split
 from tinyds.preprocess.documents import Documents
 from tinyds.preprocess.folder import StagingState
@@ -27,6 +29,7 @@ class EncodedBatch(NamedTuple):
 
 class Encoder(ABC, Generic[Item]):
     dtype: str
+    given_vocabulary: Vocabulary
     split_class: type[Split] = Split
     # A batch ends at either of these. They must never change, because an interrupted prep counts in batches.
     batch_characters: int
@@ -48,3 +51,13 @@ class Encoder(ABC, Generic[Item]):
     @abstractmethod
     def manifest(self, **fields: Any) -> Manifest:
         """Make the manifest, from the fields that every format has."""
+
+    @abstractmethod
+    def report_to(self, observer: Observer | None) -> None:
+        """Send any messages there from now on."""
+
+    def for_a_worker(self) -> Self:
+        """A copy that can be pickled. The worker must call its `report_to`."""
+        detached = copy.copy(self)
+        detached.report_to(None)
+        return detached

@@ -3,14 +3,15 @@
 import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 from tinyds.core.errors import UserError
+from tinyds.core.observer import Observer
 from tinyds.core.options import option
 from tinyds.data.manifest import ChatManifest, ChatSplit, Manifest
 from tinyds.preprocess.documents import BAD_RECORD, Documents, Place, ReadContext
@@ -51,6 +52,16 @@ class Encoded(NamedTuple):
     chat: Chat
     sequences: list[np.ndarray]  # none sees another
     n_bytes: int  # of its answers
+    is_rendered: bool = False  # by the template. Of a batch, those come after the others
+
+
+class _HasSplit(Protocol):
+    @property
+    def split(self) -> str: ...
+
+
+InSplit = TypeVar("InSplit", bound=_HasSplit)
+Run = TypeVar("Run", bound=Sized)
 
 
 class ConversationEncoder(Encoder[Chat]):
@@ -65,24 +76,34 @@ class ConversationEncoder(Encoder[Chat]):
         self, vocabulary: Vocabulary, template: ChatTemplate | None, context: ReadContext, largest_block: int
     ) -> None:
         """`context` is its own, and counts the conversations that are passed over only once they are encoded."""
-        self._given = vocabulary
+        self.given_vocabulary = vocabulary
         self._template = template
         self._context = context
         self._largest_block = largest_block
         self._too_long = f"overlong {self.unit}"
         self._unanswered = f"unanswered {self.unit}"
-        self._needs_template = bool(template or vocabulary.chat_template)
+        self.needs_template = bool(template or vocabulary.chat_template)
         # No text that is longer than this can fit in a block, so such a one need not be encoded.
         self._max_characters = largest_block * max(map(len, vocabulary.tokenizer.get_vocab()))
 
     @property
     def vocabulary(self) -> Vocabulary:
         """Rows of ids alone are no reason to give it a template."""
-        return self._with_template if self._needs_template else self._given
+        return self._with_template if self.needs_template else self.given_vocabulary
+
+    def report_to(self, observer: Observer | None) -> None:
+        self._context = ReadContext(self._context.settings, cast(Observer, observer))
+
+    def for_a_worker(self) -> Self:
+        """The template is put on here, since that may need the tokenizer's own folder."""
+        detached = super().for_a_worker()
+        detached.__dict__.pop("_encoder", None)
+        detached._with_template = with_template(self.given_vocabulary, self._template, lambda note: None)
+        return detached
 
     @cached_property
     def _with_template(self) -> Vocabulary:
-        return with_template(self._given, self._template, self._context.observer.note)
+        return with_template(self.given_vocabulary, self._template, self._context.observer.note)
 
     @cached_property
     def _encoder(self) -> ChatEncoder:
@@ -104,62 +125,74 @@ class ConversationEncoder(Encoder[Chat]):
     def items(self, documents: Documents) -> Iterator[Chat]:
         for document in documents:
             assert document.conversation is not None
-            self._needs_template |= self._takes_a_template(document.conversation)
+            self.needs_template |= self._takes_a_template(document.conversation)
             yield Chat(document.split, document.content, document.place, document.conversation)
 
     def _takes_a_template(self, record: Any) -> bool:
         return not isinstance(record, LabelledIds)
 
-    def encode(self, batches: Iterable[list[Chat]], state: StagingState) -> Iterator[EncodedBatch]:
-        splits = cast(dict[str, ChatSplit], state.splits)
+    def begin(self, state: StagingState) -> None:
+        """Count in `state` from now on."""
         self._state = state
         self._context.cursor.skipped = state.skipped
+
+    def settle(self, batches: Iterable[list[Chat]], seen: set[str]) -> None:
+        """Make now any choice that `encode` would make by its first batches. `seen` is the cursor's at the end."""
+
+    def encode(self, batches: Iterable[list[Chat]], state: StagingState) -> Iterator[EncodedBatch]:
+        self.begin(state)
+        splits = cast(dict[str, ChatSplit], state.splits)
+        pad = padding_token(self.given_vocabulary.eos_id)
         for batch in batches:
-            by_split = defaultdict(list)
-            for chat in batch:
-                by_split[chat.split].append(chat)
             tokens = {}
-            for name, chats in by_split.items():
-                if documents := self._usable(chats, splits[name]):
-                    blocks = in_blocks(documents, state.block_size, splits[name].tokens, self._given.eos_id)
-                    tokens[name] = np.concatenate(list(blocks))
-                    splits[name].padding += int(np.count_nonzero(marks.has(marks.PADDING, tokens[name])))
+            for name, chats in by_split(batch).items():
+                usable = self.usable(chats, name)
+                if not usable:
+                    continue
+                longest = max(usable, key=_longest_run)
+                if _longest_run(longest) > state.block_size:
+                    raise BlockTooSmall(self.block_size_for(_longest_run(longest)), longest.chat.place)
+                runs = [run for each in usable for run in each.sequences]
+                blocks = in_blocks(runs, state.block_size, splits[name].tokens, lambda n: np.full(n, pad, np.uint32))
+                tokens[name] = np.concatenate(list(blocks))
+                splits[name].padding += int(np.count_nonzero(marks.has(marks.PADDING, tokens[name])))
             yield EncodedBatch(len(batch), tokens)
-        self._report(splits)
+        self.report(state)
+
+    def block_size_for(self, longest: int) -> int:
+        if longest <= self._state.block_size:
+            return self._state.block_size
+        return min(self._largest_block, 1 << (longest - 1).bit_length())
 
     def manifest(self, **fields: Any) -> Manifest:
         return ChatManifest(end_of_turn_ids=self._stop_ids(), **fields)
 
     def _stop_ids(self) -> list[int]:
         """The added tokens that end an answer: a plain one, or any in the data, such as a call of a tool."""
-        if not self._needs_template or self._encoder.stop_id is None:
+        if not self.needs_template or self._encoder.stop_id is None:
             return []
         stop_ids = {self._encoder.stop_id, *self._state.ids_ending_answers}
-        inside = self._state.ids_inside_answers & {*stop_ids, self._given.eos_id}
+        inside = self._state.ids_inside_answers & {*stop_ids, self.given_vocabulary.eos_id}
         if inside and not self._context.settings.parse_special_tokens:  # with which the answers may spell them
             name = self.vocabulary.tokenizer.id_to_token(min(inside))
             self._refuse_as_endless(f"writes {name} inside answers, and that token also ends one")
             stop_ids -= inside
         return sorted(stop_ids)
 
-    def _usable(self, chats: list[Chat], totals: ChatSplit) -> list[np.ndarray]:
-        """Encode what is to be packed whole, leave out what cannot be, and add the rest to `totals`."""
+    def usable(self, chats: list[Chat], split: str) -> list[Encoded]:
+        """Encode what is to be packed whole, leave out what cannot be, and count the rest."""
+        totals = cast(ChatSplit, self._state.splits[split])
         usable = []
-        longest, place = 0, None
         for encoded in self._encoded(chats):
             documents = self._documents_of(encoded)
             length = max(map(len, documents), default=0)
             if length > self._largest_block:
                 self._skip(self._too_long, encoded.chat, f"has {length:,} tokens")
             elif documents:
-                usable += documents
+                usable.append(encoded._replace(sequences=documents))
                 totals.documents += len(documents)
                 totals.scored_tokens += sum(map(marks.count_scored, documents))
                 totals.bytes += encoded.n_bytes
-                if length > longest:
-                    longest, place = length, encoded.chat.place
-        if place and longest > self._state.block_size:
-            raise BlockTooSmall(min(self._largest_block, 1 << (longest - 1).bit_length()), place)
         return usable
 
     def _documents_of(self, encoded: Encoded) -> list[np.ndarray]:
@@ -192,13 +225,13 @@ class ConversationEncoder(Encoder[Chat]):
         in_order = iter(sequences)
         for chat, transcripts in rendered:
             n_bytes = sum(map(self._encoder.size_of_answers, transcripts))
-            yield Encoded(chat, list(itertools.islice(in_order, len(transcripts))), n_bytes)
+            yield Encoded(chat, list(itertools.islice(in_order, len(transcripts))), n_bytes, is_rendered=True)
 
     def _without_a_template(self, chat: Chat) -> Encoded | None:
         if not isinstance(chat.conversation, LabelledIds):
             return None
         ids, is_scored = chat.conversation
-        return Encoded(chat, [marked(ids, is_scored)], int(self._given.token_bytes[ids[is_scored]].sum()))
+        return Encoded(chat, [marked(ids, is_scored)], int(self.given_vocabulary.token_bytes[ids[is_scored]].sum()))
 
     def _transcripts(self, chat: Chat) -> list[Transcript]:
         assert isinstance(chat.conversation, Conversation)
@@ -234,9 +267,9 @@ class ConversationEncoder(Encoder[Chat]):
         self._context.observer.note(f"skipping {kind}s. The first, at {chat.place}, {reason}.", kind)
         self._context.cursor.skipped[kind] += 1
 
-    def _report(self, splits: dict[str, ChatSplit]) -> None:
+    def report(self, state: StagingState) -> None:
         """Refuse if much of the input was left out, or if no training data is left."""
-        skipped = self._context.cursor.skipped
+        skipped, splits = state.skipped, state.splits
         total = skipped.total() + sum(split.documents for split in splits.values())
         problems = [
             (f"{skipped[kind]:,} of {total:,} {self.unit}s {reason}", way_out)
@@ -263,7 +296,22 @@ class ConversationEncoder(Encoder[Chat]):
         return is_much(skipped, skipped / total) if kind == BAD_RECORD else skipped > _MAX_SKIPPED_SHARE * total
 
 
-def in_blocks(conversations: list[np.ndarray], block_size: int, written: int, pad_id: int) -> Iterator[np.ndarray]:
+def by_split(batch: list[InSplit]) -> dict[str, list[InSplit]]:
+    groups = defaultdict(list)
+    for each in batch:
+        groups[each.split].append(each)
+    return groups
+
+
+def _longest_run(encoded: Encoded) -> int:
+    return max(map(len, encoded.sequences))
+
+
+def padding_token(eos_id: int) -> int:
+    return eos_id | marks.PADDING | marks.UNSCORED
+
+
+def in_blocks(conversations: list[Run], block_size: int, written: int, padding: Callable[[int], Run]) -> Iterator[Run]:
     """Yield conversations and padding, to follow `written` tokens. The last block is left open for more.
 
     Each block starts with the longest conversation left, since those are the hardest to place.
@@ -280,7 +328,7 @@ def in_blocks(conversations: list[np.ndarray], block_size: int, written: int, pa
             room -= len(waiting[index])
             yield waiting.pop(index)
         if waiting:
-            yield np.full(room, pad_id | marks.PADDING | marks.UNSCORED, np.uint32)
+            yield padding(room)
             room = 0
 
 

@@ -1,13 +1,13 @@
 """Encodes preference pairs. Each is packed whole: the chosen conversation, and directly after it the rejected one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tinyds.core.options import option
 from tinyds.data.manifest import Manifest, PairManifest
-from tinyds.preprocess.encoders.chat import Chat, ConversationEncoder, Encoded
+from tinyds.preprocess.encoders.chat import Chat, ConversationEncoder, Encoded, by_split
 from tinyds.preprocess.stages.check_losses import is_much
 from tinyds.tokenization.chat import marks
 from tinyds.tokenization.chat.cells import BrokenConversation
@@ -28,10 +28,20 @@ class PairEncoder(ConversationEncoder):
     def _takes_a_template(self, record: Any) -> bool:
         return record.layout is PairLayout.TURNS or (record.layout is PairLayout.TEXT and self._context.settings.chat)
 
-    def _encoded(self, chats: list[Chat]) -> Iterator[Encoded]:
+    def settle(self, batches: Iterable[list[Chat]], seen: set[str]) -> None:
+        for batch in batches if f"pair of {PairLayout.TEXT}" in seen else ():
+            for chats in by_split(batch).values():
+                self._decide_by(chats)
+            if self._state.text_pairs_are_plain is not None:
+                return
+
+    def _decide_by(self, chats: list[Chat]) -> None:
         if self._state.text_pairs_are_plain is None:
             texts = [pair.texts() for pair in map(_pair_of, chats) if pair.layout is PairLayout.TEXT]
             self._state.text_pairs_are_plain = self._are_plain(texts) if texts else None
+
+    def _encoded(self, chats: list[Chat]) -> Iterator[Encoded]:
+        self._decide_by(chats)
         if any(pair.layout is PairLayout.WHOLE_TEXTS for pair in map(_pair_of, chats)):
             self._context.observer.note("a pair of texts with no prompt is packed as plain text, in no chat template.")
         return super()._encoded(chats)
@@ -41,7 +51,7 @@ class PairEncoder(ConversationEncoder):
         if self._context.settings.chat or self._template:
             return False
         made_to_join = sum(prompt[-1:].isspace() or chosen[:1].isspace() for prompt, chosen, _ in texts)
-        if self._given.chat_template and 2 * made_to_join <= len(texts):
+        if self.given_vocabulary.chat_template and 2 * made_to_join <= len(texts):
             self._context.observer.note("each prompt is packed as a user's message, in the tokenizer's chat template.")
             return False
         self._context.observer.note(
@@ -54,7 +64,7 @@ class PairEncoder(ConversationEncoder):
         pair = _pair_of(chat)
         if pair.layout is PairLayout.TURNS or (pair.layout is PairLayout.TEXT and not self._state.text_pairs_are_plain):
             return None
-        vocabulary = self._given
+        vocabulary = self.given_vocabulary
         prompt, *answers = pair.texts()
         answers = [answer.removesuffix(vocabulary.eos_token) for answer in answers]
         if len(prompt) + max(map(len, answers)) > self._max_characters:

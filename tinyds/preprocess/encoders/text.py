@@ -9,7 +9,7 @@ space, happens to the part that is dropped.
 import itertools
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,15 +65,25 @@ class TextEncoder(Encoder[Segment]):
 
     def __init__(self, vocabulary: Vocabulary, observer: Observer) -> None:
         self.dtype = vocabulary.dtype
-        self._vocabulary = vocabulary
+        self.given_vocabulary = vocabulary
+        self._observer: Observer | None = observer
+        self._tokenizers: dict[bool, BatchTokenizer] = {}  # by whether they try the fast encoder, which is slow to load
+
+    def report_to(self, observer: Observer | None) -> None:
+        if observer is not self._observer:
+            self._tokenizers = {}
         self._observer = observer
+
+    def _note(self, text: str) -> None:
+        assert self._observer
+        self._observer.note(text)
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._vocabulary
+        return self.given_vocabulary
 
     def items(self, documents: Documents) -> Iterator[Segment]:
-        length = SENTENCEPIECE_CHARACTERS if self._vocabulary.sentencepiece else SEGMENT_CHARACTERS
+        length = SENTENCEPIECE_CHARACTERS if self.given_vocabulary.sentencepiece else SEGMENT_CHARACTERS
         no_overlap = Overlap()
         text = ""  # what is left of the current document
         first = True
@@ -85,7 +95,7 @@ class TextEncoder(Encoder[Segment]):
             text += part.content
             start = 0
             while len(text) - start > length + _OVERLAP_CHARACTERS:
-                cut, next_overlap = _find_cut(text, start + length, self._vocabulary, self._observer)
+                cut, next_overlap = _find_cut(text, start + length, self.given_vocabulary, self._note)
                 yield Segment(part.split, text[start:cut], first, last=False, overlap=overlap)
                 first = False
                 overlap = next_overlap
@@ -98,12 +108,13 @@ class TextEncoder(Encoder[Segment]):
                 overlap = no_overlap
 
     def encode(self, batches: Iterable[list[Segment]], state: StagingState) -> Iterator[EncodedBatch]:
-        tokenizer = BatchTokenizer(self._vocabulary, self._observer.note, state.try_fast)
-        for batch, encoded in _tokenized(batches, tokenizer):
+        if state.try_fast not in self._tokenizers:
+            self._tokenizers[state.try_fast] = BatchTokenizer(self.given_vocabulary, self._note, state.try_fast)
+        for batch, encoded in _tokenized(batches, self._tokenizers[state.try_fast]):
             arrays: dict[str, list[np.ndarray]] = defaultdict(list)
             totals: dict[str, _Totals] = defaultdict(_Totals)
             for segment in batch:
-                arrays[segment.split] += _ids_of(segment, encoded, self._vocabulary, totals[segment.split])
+                arrays[segment.split] += _ids_of(segment, encoded, self.given_vocabulary, totals[segment.split])
             for split, added in totals.items():
                 state.splits[split].documents += added.documents
                 state.splits[split].bytes += added.bytes
@@ -170,9 +181,9 @@ def _utf8_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
 
-def _find_cut(text: str, limit: int, vocabulary: Vocabulary, observer: Observer) -> tuple[int, Overlap]:
+def _find_cut(text: str, limit: int, vocabulary: Vocabulary, note: Callable[[str], None]) -> tuple[int, Overlap]:
     """Find a cut shortly before `limit` that leaves the ids unchanged, and the text to repeat after it."""
-    for cut in _candidate_cuts(text, limit, observer):
+    for cut in _candidate_cuts(text, limit, note):
         before = text[cut - _OVERLAP_CHARACTERS : cut]
         after = text[cut : cut + _OVERLAP_CHARACTERS]
         alone, continued = vocabulary.encode([before, before + after])
@@ -181,13 +192,13 @@ def _find_cut(text: str, limit: int, vocabulary: Vocabulary, observer: Observer)
     return limit, Overlap()
 
 
-def _candidate_cuts(text: str, limit: int, observer: Observer) -> Iterator[int]:
+def _candidate_cuts(text: str, limit: int, note: Callable[[str], None]) -> Iterator[int]:
     """Yield word ends near `limit`, then word ends further back, and as a last resort places inside a word."""
     for reach in (SEGMENT_CHARACTERS // 64, SEGMENT_CHARACTERS // 2):
         for pattern in _WORD_ENDS:
             for match in itertools.islice(pattern.finditer(text, limit - reach, limit), _TRIES):
                 yield match.start()
-    observer.note(
+    note(
         f"a document runs for {SEGMENT_CHARACTERS // 2:,} characters with no word break, so it is cut inside a "
         "word to be encoded. No text is lost, but the tokens at such a cut may differ from those of the whole."
     )

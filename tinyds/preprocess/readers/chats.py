@@ -53,6 +53,7 @@ def read_chats(records: Iterator[Record], context: ReadContext) -> Documents:
 def _documents_in(place: Place, fields: Fields, record: Fields, context: ReadContext) -> Documents:
     if context.settings.preferences:
         pair = pair_in(record)
+        context.cursor.seen.add(f"pair of {pair.layout}")
         if content := _content_if_usable(place, fields, record, [pair.chosen, pair.rejected], context):
             yield Document(content, place, fields, conversation=pair)
         return

@@ -1,9 +1,12 @@
 """Refuses a result that lacks much of the input, or on which a flag had no effect."""
 
 import shlex
+from collections.abc import Callable
+
+import numpy as np
 
 from tinyds.core.options import option
-from tinyds.preprocess.documents import BAD_RECORD, EMPTY, Document, ReadContext
+from tinyds.preprocess.documents import BAD_RECORD, EMPTY, Document, Documents, ReadContext
 from tinyds.preprocess.pipeline import Check
 from tinyds.tokenization.vocabulary import Vocabulary
 
@@ -30,6 +33,10 @@ class LossCheck(Check):
     def see(self, document: Document) -> None:
         self._totals["documents"] += document.last
         self._totals["length"] += len(document.content)
+
+    def see_listed(self, name: str, parts: np.ndarray, read: Callable[[], Documents]) -> None:
+        self._totals["documents"] += int(parts["last"].sum())
+        self._totals["length"] += int(parts["length"].sum())
 
     def finish(self) -> None:
         self._refuse_losses()

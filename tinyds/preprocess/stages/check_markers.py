@@ -1,11 +1,14 @@
 """Finds markers such as <|endoftext|> that are being packed as ordinary text."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from tinyds.core.options import option
-from tinyds.preprocess.documents import Document, ReadContext
+from tinyds.preprocess.documents import Document, Documents, ReadContext
 from tinyds.preprocess.pipeline import Check
 from tinyds.tokenization.vocabulary import END_OF_TEXT, Vocabulary
 
@@ -31,9 +34,7 @@ class MarkerCheck(Check):
 
     def see(self, document: Document) -> None:
         text = document.content
-        if not isinstance(text, str):
-            return
-        if self._searched > _SEARCHED_IN_ALL or self._searched_in_input > _SEARCHED_IN_EACH_INPUT:
+        if not isinstance(text, str) or self._has_searched_enough:
             return
         self._searched += len(text)
         self._searched_in_input += len(text)
@@ -44,6 +45,17 @@ class MarkerCheck(Check):
                 self._first_seen_in.setdefault(found, document.place.name)
                 if text.startswith("\n", match.end()) or _ENDS_A_SENTENCE.search(text, max(0, start - 3), start):
                     self._between_documents[found] += 1
+
+    def see_listed(self, name: str, parts: np.ndarray, read: Callable[[], Documents]) -> None:
+        if parts["is_text"].any() and not self._has_searched_enough:
+            for document in itertools.islice(read(), len(parts)):
+                self.see(document)
+                if self._has_searched_enough:
+                    return
+
+    @property
+    def _has_searched_enough(self) -> bool:
+        return self._searched > _SEARCHED_IN_ALL or self._searched_in_input > _SEARCHED_IN_EACH_INPUT
 
     def finish_input(self) -> None:
         self._searched_in_input = 0

@@ -1,12 +1,14 @@
 """Refuses an input whose documents were all read before in its split, such as a file beside its own archive."""
 
-from tinyds.preprocess.settings import PrepSettings
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import xxhash
 
-from tinyds.preprocess.documents import Document, ReadContext
+from tinyds.preprocess.documents import Document, Documents, ReadContext
 from tinyds.preprocess.pipeline import Check
+from tinyds.preprocess.settings import PrepSettings
 from tinyds.tokenization.vocabulary import Vocabulary
 
 REMEMBERED_DOCUMENTS = 100_000
@@ -40,18 +42,23 @@ class RepeatCheck(Check):
         return settings.dedup is None
 
     def see(self, document: Document) -> None:
-        name, content = document.place.name, document.content
-        data = content.encode() if isinstance(content, str) else content.tobytes()
-        key = xxhash.xxh3_64_intdigest(data, seed=_SEEDS[document.split])
+        self._add(document.place.name, repeat_key(document), len(document.content))
+
+    def see_listed(self, name: str, parts: np.ndarray, read: Callable[[], Documents]) -> None:
+        sampled = parts[parts["repeat_key"] <= np.uint64(self._hash_limit - 1)]
+        for key, length in zip(sampled["repeat_key"].tolist(), sampled["length"].tolist(), strict=True):
+            self._add(name, key, length)
+
+    def _add(self, name: str, key: int, length: int) -> None:
         if key >= self._hash_limit:
             return
         self._current.name = name
-        self._length += len(content)
+        self._length += length
         self._current.documents += 1
-        self._current.length += len(content)
+        self._current.length += length
         original = self._first_seen_in.setdefault(key, name)
         if original != name:
-            self._current.repeated_length += len(content)
+            self._current.repeated_length += length
             self._current.original = original
         if len(self._first_seen_in) > REMEMBERED_DOCUMENTS:
             self._hash_limit //= 2
@@ -75,3 +82,9 @@ class RepeatCheck(Check):
             f"{copy.name} repeats the documents of {copy.original}",
             "Remove the duplicate, or name the files that you want with a glob",
         )
+
+
+def repeat_key(document: Document) -> int:
+    content = document.content
+    data = content.encode() if isinstance(content, str) else content.tobytes()
+    return xxhash.xxh3_64_intdigest(data, seed=_SEEDS[document.split])

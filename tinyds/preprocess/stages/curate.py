@@ -1,6 +1,5 @@
 """Removes the training documents that curation has judged, and counts the exact copies among the others."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +10,21 @@ from tinyds.preprocess.curation.texts import identity_of
 from tinyds.preprocess.documents import Documents
 from tinyds.preprocess.pipeline import Stage
 from tinyds.preprocess.settings import PrepSettings
+from tinyds.preprocess.workspace import Workspace
+
+VERDICTS = "verdicts"  # in the workspace
 
 
 class Verdicts(NamedTuple):
-    path: Path  # of an array with an index into `reasons` for each document. 0 keeps it
+    workspace: Workspace
     reasons: list[str]
     details: dict[int, str]  # for the documents that will be shown as examples
     first: int  # the pass is over the documents from this one
     end: int  # up to this one
+
+    def codes(self) -> np.ndarray:
+        """For each document, an index into `reasons`. 0 keeps it."""
+        return self.workspace.load(VERDICTS)
 
 
 class Curate(Stage):
@@ -33,7 +39,7 @@ class Curate(Stage):
 
     def _kept(self, documents: Documents) -> Documents:
         verdicts, memory = self.prepared, self.memory
-        codes = np.load(verdicts.path, mmap_mode="r").data
+        codes = verdicts.codes().data
         number = memory.get("next", verdicts.first)
         code = 0
         for part in documents:

@@ -7,7 +7,7 @@ one goes where its hash falls.
 import dataclasses
 import statistics
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -50,7 +50,7 @@ class Allotment:
     """The splits of the first documents, which are shared out exactly."""
 
     def __init__(self, upstream: Pipeline) -> None:
-        self._observer = upstream.observer
+        self.notes: list[str] = []
         self._may_cut = (
             not upstream.settings.packs_conversations
         )  # a corpus that has no document to spare gives the end of one
@@ -93,9 +93,9 @@ class Allotment:
         end = earlier_cuts[0].start if earlier_cuts else length
         if self._may_cut and end > wanted:
             self.routes[key] = (*_ALL_TRAIN, Destination(end - wanted, split), *earlier_cuts)
-            self._observer.note(f"no whole document can be spared, so the {split} split is cut from the end of one.")
+            self.notes.append(f"no whole document can be spared, so the {split} split is cut from the end of one.")
         else:
-            self._observer.note(f"the corpus is too short to have a {split} split.")
+            self.notes.append(f"the corpus is too short to have a {split} split.")
 
 
 class Holdout(Stage):
@@ -105,32 +105,24 @@ class Holdout(Stage):
 
     @classmethod
     def prepare(cls, upstream: Pipeline) -> Allotment:
-        return Allotment(upstream)
+        allotment = Allotment(upstream)
+        for note in allotment.notes:
+            upstream.observer.note(note)
+        return allotment
 
     def apply(self, documents: Documents, split: str) -> Documents:
         return self._routed(documents) if split == "train" and self.prepared.shares else documents
 
     def _routed(self, documents: Documents) -> Documents:
         memory = self.memory
-        memory.setdefault("seen_length", 0)
-        memory.setdefault("capped_length", 0)
-        capped_keys = memory.setdefault("capped_keys", [])  # the hashes of the default validation split's documents
-        is_capped = any(share.capped for share in self.prepared.shares)
-        remembered = dict.fromkeys(capped_keys, _ALL_VALIDATION) | self.prepared.routes
+        router = Router(self.prepared, memory)
         route = _ALL_TRAIN
         offset = 0  # of the part in its document
         for part in documents:
             length = len(part.content)
             if part.first:
-                key = routing_key(part)
-                seen, held = memory["seen_length"], memory["capped_length"]
-                route = remembered.get(key) or self._draw(key, length, seen, held, len(remembered))
+                route = router.route(routing_key(part), length)
                 offset = 0
-                if is_capped and route[0].split == "validation":
-                    memory["capped_length"] += length
-                    if key not in remembered:  # the odds fall as the corpus goes on, and a duplicate must still follow
-                        remembered[key] = route
-                        capped_keys.append(key)
             memory["seen_length"] += length
             while len(route) > 1 and route[1].start < offset + len(part.content):  # the split changes in this part
                 cut = _break_before(part.content, route[1].start - offset)
@@ -143,10 +135,52 @@ class Holdout(Stage):
             offset += len(part.content)
             yield part
 
+
+class Router:
+    """Gives each document its splits in turn. The default validation split depends on all the documents before."""
+
+    def __init__(self, allotment: Allotment, memory: dict[str, Any]) -> None:
+        """The caller adds each document's length to `memory["seen_length"]`."""
+        self._allotment = allotment
+        self._memory = memory
+        memory.setdefault("seen_length", 0)
+        memory.setdefault("capped_length", 0)
+        memory.setdefault("capped_keys", [])  # the hashes of the default validation split's documents
+        self._is_capped = any(share.capped for share in allotment.shares)
+        self._remembered = dict.fromkeys(memory["capped_keys"], _ALL_VALIDATION) | allotment.routes
+
+    def route(self, key: int, length: int) -> Route:
+        """`length` is that of the document's first part."""
+        memory, remembered = self._memory, self._remembered
+        seen, held = memory["seen_length"], memory["capped_length"]
+        route = remembered.get(key) or self._draw(key, length, seen, held, len(remembered))
+        if self._is_capped and route[0].split == "validation":
+            memory["capped_length"] += length
+            if key not in remembered:  # the odds fall as the corpus goes on, and a duplicate must still follow
+                remembered[key] = route
+                memory["capped_keys"].append(key)
+        return route
+
+    def capped_keys_among(self, keys: np.ndarray, first_lengths: np.ndarray, lengths: np.ndarray) -> list[int]:
+        """Route many documents, and return the keys of those that the default validation split takes."""
+        if not self._is_capped:
+            return []
+        memory = self._memory
+        seen = memory["seen_length"] + np.append(0, np.cumsum(lengths))
+        in_a_share = keys / 2**64 < 1.001 * sum(share.fraction for share in self._allotment.shares)  # for rounding
+        candidates = np.flatnonzero(in_a_share | np.isin(keys, np.fromiter(self._allotment.routes, np.uint64)))
+        taken = set()
+        for number in candidates.tolist():
+            memory["seen_length"] = int(seen[number])
+            if self.route(int(keys[number]), int(first_lengths[number])) == _ALL_VALIDATION:
+                taken.add(int(keys[number]))
+        memory["seen_length"] = int(seen[-1])
+        return sorted(taken)
+
     def _draw(self, key: int, length: int, seen: int, held: int, n_remembered: int) -> Route:
         """Route a document that was not surveyed. Its hash is a point in [0, 1), where each share has a stretch."""
         position = key / 2**64
-        for share in self.prepared.shares:
+        for share in self._allotment.shares:
             if 0 <= position < share.fraction:
                 has_room = held + length <= CAP_LENGTH and n_remembered < CAP_DOCUMENTS and length < PART_LENGTH
                 survives_thinning = position * seen < share.fraction * THINNING_LENGTH
@@ -154,6 +188,11 @@ class Holdout(Stage):
                     return (Destination(0, share.split),)
             position -= share.fraction
         return _ALL_TRAIN
+
+
+def memory_that_holds_out(capped_keys: list[int]) -> dict[str, Any]:
+    """A memory with which the default validation split takes these documents, and has no room for any other."""
+    return {"capped_keys": capped_keys, "capped_length": CAP_LENGTH}
 
 
 def _shares_asked_for(pipeline: Pipeline) -> list[HeldOutShare]:
