@@ -88,8 +88,8 @@ def prep(
     settings |= {split: objects.held_out(settings.get(split)) for split in HELD_OUT}
     resolved = resolve_settings(settings | {"sources": names or None}, recipe)
     started = time.monotonic()
-    with objects, packing_progress(resolved.allow) as progress, mirrored(resolved, progress) as local:
-        packed = pack(local, objects, progress)
+    with objects, packing_progress(resolved.allow) as progress, mirrored(resolved, progress) as (local, folder):
+        packed = pack(local, folder, objects, progress)
     if packed.already_done:
         headline = f"{packed.folder} is up to date: the input and settings are unchanged."
     else:

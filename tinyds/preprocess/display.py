@@ -19,6 +19,8 @@ from tinyds.core.options import option
 from tinyds.data.manifest import BUILT_IN_REASONS, TOKENIZER, ChatManifest, Manifest, PairManifest
 from tinyds.preprocess.curation.copy_counter import CopyCounter
 from tinyds.preprocess.job import PrepResult
+from tinyds.storage.mirror import fetch_file
+from tinyds.storage.urls import url_of
 from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, decoded_conversations, with_scored_text_marked
 
 _SECONDS_BETWEEN_LINES = 10
@@ -160,7 +162,10 @@ def _show_chat_splits(manifest: ChatManifest) -> None:
 
 def _excerpts(folder: Path, manifest: Manifest) -> dict[str, str]:
     """Read the first ids of the training split back from `folder`, and decode them with its own tokenizer."""
-    shard = np.load(inside(folder, manifest.splits["train"].shards[0].file), mmap_mode="r")
+    path = inside(folder, manifest.splits["train"].shards[0].file)
+    if not path.exists() and (url := url_of(path)):  # a cluster's workers wrote it
+        path = fetch_file(url) or path
+    shard = np.load(path, mmap_mode="r")
     tokenizer = Tokenizer.from_str((folder / TOKENIZER / "tokenizer.json").read_text(encoding="utf-8"))
     if not isinstance(manifest, ChatManifest):
         text = tokenizer.decode(shard[: 4 * _EXCERPT_CHARACTERS].tolist(), skip_special_tokens=False)

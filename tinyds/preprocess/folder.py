@@ -92,6 +92,9 @@ class OutputFolder:
                 shutil.rmtree(self.staging, ignore_errors=True)
             lock.close()
 
+    def workspace(self, job: str) -> Workspace:
+        return Workspace(self.path, job)
+
     def can_resume(self) -> bool:
         return (self.staging / _STAGING_STATE).exists() or (self.staging / MANIFEST).exists()
 
@@ -129,8 +132,7 @@ class OutputFolder:
     def _refuse_foreign_files(self, record: JobRecord | None, overwrite: bool) -> None:
         """Refuse to replace a file that prep did not write, or to pack beside such files without `overwrite`."""
         ours = {*record.files, JOB_RECORD, MANIFEST} if record else set()
-        entries = [*self.path.glob("[!.]*"), *self.path.glob(f"{TOKENIZER}/*")]
-        foreign = sorted({str(entry.relative_to(self.path)) for entry in entries} - ours)
+        foreign = sorted(self._names() - ours)
         in_the_way = [name for name in foreign if _OUR_NAMES.fullmatch(name)]
         if (self.path / TOKENIZER).is_symlink() or (self.path / TOKENIZER).is_file():
             in_the_way.append(TOKENIZER)
@@ -145,6 +147,16 @@ class OutputFolder:
                 f"{option('out')}, or pass {option('overwrite')} to pack beside them; they will not be touched."
             )
 
+    def _names(self) -> set[str]:
+        entries = [*self.path.glob("[!.]*"), *self.path.glob(f"{TOKENIZER}/*")]
+        return {str(entry.relative_to(self.path)) for entry in entries}
+
+    def _has_shards(self, manifest: Manifest, check_hashes: bool) -> bool:
+        return _are_on_disk(self.path, manifest.splits, manifest.dtype, check_hashes)
+
+    def _is_staged(self, name: str) -> bool:
+        return (self.staging / name).exists()
+
     def _manifest_if_intact(self, record: JobRecord, check_hashes: bool) -> Manifest | None:
         try:
             manifest = read_manifest(self.path)
@@ -155,7 +167,7 @@ class OutputFolder:
                     return None
         except (UserError, FileNotFoundError):
             return None
-        return manifest if _are_on_disk(self.path, manifest.splits, manifest.dtype, check_hashes) else None
+        return manifest if self._has_shards(manifest, check_hashes) else None
 
     def saved_state(self, job: dict[str, str], dtype: str) -> StagingState | None:
         """Return the state of an interrupted run of this very job, if its shards are intact."""
@@ -187,7 +199,7 @@ class OutputFolder:
         names = []
         for shard in (shard for split in splits.values() for shard in split.shards[SHARDS_HASHED_WHOLE:]):
             path = (self.staging / shard.file).with_suffix(PAGE_CHECKSUMS)
-            if not path.exists():
+            if not self._is_staged(path.name):
                 partial = path.with_suffix(".partial")
                 partial.write_bytes(page_checksums(self.staging / shard.file, shard.sha256))
                 flush_to_disk(partial)

@@ -37,6 +37,7 @@ from tinyds.preprocess.stages import BEFORE_CURATION, FROM_CURATION
 from tinyds.preprocess.stages.curate import Curate
 from tinyds.preprocess.workers import Workers, Worksite
 from tinyds.preprocess.workspace import Workspace
+from tinyds.storage.mirror import with_content
 from tinyds.storage.stamps import recorded_etag
 from tinyds.storage.urls import url_of
 from tinyds.tokenization.chat.template import asked_template
@@ -59,9 +60,8 @@ class PrepResult:
     already_done: bool = False
 
 
-def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> PrepResult:
+def pack(settings: PrepSettings, folder: OutputFolder, objects: ObjectSources, observer: Observer) -> PrepResult:
     """Pack the sources into `settings.out`, unless it already holds the result of this very job."""
-    folder = OutputFolder(settings.out.expanduser())
     with _explaining_failures(folder, observer), _thread_limit(settings.workers):
         criteria = load_criteria(settings, observer)
         finder = InputFinder(settings, objects, observer)
@@ -83,7 +83,7 @@ def pack(settings: PrepSettings, objects: ObjectSources, observer: Observer) -> 
             job["context"] = str(largest_block)
         if settings.curates:
             job["curation"] = criteria.version or uuid.uuid4().hex
-        workspace = Workspace(folder.path, digest(job)[:16])
+        workspace = folder.workspace(digest(job)[:16])
         reader = Pipeline(inputs, settings, observer, vocabulary if settings.tokenizer else None)
 
         with folder.locked(), ExitStack() as connection:
@@ -221,7 +221,7 @@ def _version(item: Input, by_content: bool) -> list[Any]:
         return [path.name, item.size, etag]
     if not by_content:
         return [path.name, item.size, path.stat().st_mtime_ns, path.stat().st_ctime_ns]
-    with path.open("rb") as file:
+    with with_content(path).open("rb") as file:
         return [path.name, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]
 
 

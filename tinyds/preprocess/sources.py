@@ -28,6 +28,7 @@ from tinyds.preprocess.listing import (
 from tinyds.preprocess.readers.files import kind_of, read_file
 from tinyds.preprocess.readers.objects import ObjectSources
 from tinyds.preprocess.settings import HELD_OUT, PrepSettings
+from tinyds.storage.mirror import with_content
 
 InputsBySplit = dict[str, list[Input]]
 
@@ -220,13 +221,16 @@ def _saved_dataset(folder: Path) -> dict[str, list[Path]] | None:
     """
 
     def arrow_files(part: Path) -> list[Path]:
-        state = json.loads((part / "state.json").read_bytes())
+        state = json.loads(with_content(part / "state.json").read_bytes())
         return [inside(part, entry["filename"]) for entry in state["_data_files"]]
 
     try:
         index = folder / "dataset_dict.json"
         if index.exists():
-            return {split: arrow_files(inside(folder, split)) for split in json.loads(index.read_bytes())["splits"]}
+            return {
+                split: arrow_files(inside(folder, split))
+                for split in json.loads(with_content(index).read_bytes())["splits"]
+            }
         if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
             return {"train": arrow_files(folder)}
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -133,6 +133,11 @@ class Bucket:
                 if self._is_listed(name):
                     raise
 
+    def copy(self, name: str, new_name: str) -> None:
+        """Have the store copy an object of up to 5 GB, which never leaves it."""
+        with self._request("copy", name):
+            self._client(for_files=True).copy(self._key(name), self._key(new_name))
+
     def upload(self, name: str, read: Callable[[int], bytes], size: int, at_the_end: Callable[[], None]) -> str:
         """Upload `size` bytes from `read`, and return the ETag. If either function raises, no object appears."""
         part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))

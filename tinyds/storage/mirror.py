@@ -101,6 +101,16 @@ class Mirror:
         finally:
             threads.shutdown(cancel_futures=True)
 
+    def make_stand_ins(self, names: Iterable[str]) -> None:
+        """Make a file of each object's name and size, which takes no room. `with_content` fetches the real one."""
+        with _locked(cache_folder()):
+            for name in names:
+                path = self.path / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.truncate(self.objects[name].size)
+                stamps.record(path, self.objects[name].etag, path.stat())
+
     def _make_room(self, needed: int) -> None:
         cache = cache_folder()
         cache.mkdir(parents=True, exist_ok=True)
@@ -177,21 +187,43 @@ def fetch_file(url: StorageUrl) -> Path | None:
     return path if path.is_file() else None
 
 
-def fetch_matching(url: StorageUrl) -> str:
+def with_content(path: Path) -> Path:
+    """The path itself, or if it is a stand-in, a copy of its object."""
+    url = url_of(path)
+    if url is None or path != url.listing_path:
+        return path
+    return fetch_file(url) or url.copy_path  # whoever opens that says that it is gone
+
+
+def fetch_matching(url: StorageUrl, as_stand_ins: bool = False) -> str:
     """Fetch an object, a folder, or whatever a glob matches. Returns the local path or glob that stands for it."""
-    if path := fetch_file(url):
+
+    def mirror_of(folder: StorageUrl) -> Mirror:
+        return Mirror(folder, folder.listing_path if as_stand_ins else None)
+
+    if not as_stand_ins and (path := fetch_file(url)):
         return str(path)
-    mirror = Mirror(url).listed()
+    if as_stand_ins and url.key and (found := Bucket(url.parent).head(url.name)):
+        mirror_of(url).drop_stale()
+        parent = mirror_of(url.parent)
+        parent.objects[url.name] = found
+        parent.make_stand_ins([url.name])
+        return str(url.listing_path)
+
+    mirror = mirror_of(url).listed()
     pattern: list[str] = []
     while not mirror.objects and re.search(r"[*?[]", url.key):
         url, pattern = url.parent, [url.name, *pattern]
     if pattern:
-        mirror = Mirror(url).listed()
+        mirror = mirror_of(url).listed()
     names = [name for name in mirror.objects if _starts_like(name.split("/"), pattern)]
     if not names:
         raise UserError(f"no object or folder matches {url / '/'.join(pattern)}. Check the URL.")
     mirror.drop_stale()
-    mirror.fetch(names)
+    if as_stand_ins:
+        mirror.make_stand_ins(names)
+    else:
+        mirror.fetch(names)
     return "/".join([glob.escape(str(mirror.path)), *pattern]) if pattern else str(mirror.path)
 
 

@@ -1,4 +1,4 @@
-"""The objects under a URL that this job has leased. Nothing else in tinyds writes or deletes an output's objects.
+"""The objects under a URL that this job has leased. Nothing else writes or deletes an output's own objects.
 
 Only an explicit decision deletes one: `remove` is that decision, and whoever calls it has decided from what the store
 holds. Nothing here looks at the cache, so no state of the cache can cost the store an object.
@@ -6,17 +6,21 @@ holds. Nothing here looks at the cache, so no state of the cache can cost the st
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from tinyds.storage.lease import Lease
 from tinyds.storage.mirror import UNFINISHED, Mirror
 from tinyds.storage.urls import cache_folder
+
+_REQUESTS_AT_ONCE = 64
 
 
 class DamagedInCache(Exception):
@@ -34,6 +38,7 @@ class OutputKind(ABC):
     appended: re.Pattern[str] | None = None  # those of them that only ever grow
     results: tuple[str, ...] = ()  # files that are uploaded, in this order, once the store has the folder below
     results_are_of = ""
+    stored_by_others: Mapping[str, str] = {}  # files that are not in the cache, and the object that each is a copy of
 
     @abstractmethod
     def checksums(self, marker: bytes) -> Mapping[str, str]:
@@ -124,7 +129,9 @@ class Store:
     def put_folder(self, folder: str, files: Mapping[str, BinaryIO], marker: bytes) -> dict[str, str]:
         """Upload a folder that the store does not hold, and return its files' ETags. `files` are by name inside it."""
         checksums = {**self._kind.checksums(marker), self._kind.commit_file: hashlib.sha256(marker).hexdigest()}
-        with self._marked_unfinished(folder, files):
+        copies = {name: source for name, source in self._kind.stored_by_others.items() if name.startswith(folder)}
+        with self._marked_unfinished(folder, [*files, *(name.removeprefix(folder) for name in copies)]):
+            self._for_each(lambda name: self._bucket.copy(copies[name], name), copies)
             for name in self._commit_file_last(files):
                 checksum = checksums.get(name, "")
                 has_arrived = checksum and self._arrived.get(folder + name, ("",))[0] == checksum
@@ -134,7 +141,7 @@ class Store:
                         checksum,
                         self.put(folder + name, files[name], size, checksum or None),
                     )
-        self.names.update(folder + name for name in files)
+        self.names.update(copies, (folder + name for name in files))
         self.commit_markers[folder] = marker
         return {name: self._arrived.pop(folder + name)[1] for name in files}
 
@@ -163,6 +170,17 @@ class Store:
         self._bucket.delete(name)
         self.names.discard(name)
         self._arrived.pop(name, None)
+
+    def delete_all_in(self, folder: str) -> None:
+        """Delete a folder of the job's own intermediate files."""
+        self._for_each(self._bucket.delete, (folder + name for name in self.listing(folder)))
+
+    def _for_each(self, request: Callable[[str], None], names: Iterable[str]) -> None:
+        remaining = iter(names)
+        while some := list(itertools.islice(remaining, _REQUESTS_AT_ONCE)):
+            self._lease.confirm()
+            with ThreadPoolExecutor(len(some), "tinyds-store") as threads:
+                list(threads.map(request, some))
 
     def clear_unfinished(self, folder: str) -> None:
         """Finish a removal that was cut off, or undo such an upload. Its UNFINISHED object lists the files."""

@@ -143,6 +143,8 @@ class Uploader:
             checksums = self._kind.checksums(marker)
         except ValueError:
             raise DamagedInCache(folder) from None
+        elsewhere = {name.removeprefix(folder) for name in self._kind.stored_by_others}
+        checksums = {name: checksum for name, checksum in checksums.items() if name not in elsewhere}
         if not checksums.keys() <= files.keys():
             raise DamagedInCache(folder)
         if self._store.holds(folder):

@@ -1,6 +1,7 @@
 """URLs in object storage, and the folders in this machine's cache that stand for them. Nothing here uses the network.
 
 CACHE/copies/s3/BUCKET/KEY      what was fetched to be read. It never holds anything that the store did not
+CACHE/listings/s3/BUCKET/KEY    empty stand-ins, with the names and sizes of objects that other machines will read
 CACHE/outputs/s3/BUCKET/KEY     what a job writes, and uploads. Only the job with the lease touches it
 CACHE/unsent/s3/BUCKET/KEY      work that could not be uploaded, because the output had gone on elsewhere
 """
@@ -21,7 +22,9 @@ _ENDPOINT_VARIABLES = {
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
 _SCHEME = "|".join(_ENDPOINT_VARIABLES)
-_MIRROR = rf"(copies|outputs(-\d+)?)/(?P<scheme>{_SCHEME})(-[0-9a-f]{{8}})?"  # a store's folder, inside the cache
+_MIRROR = (
+    rf"(copies|listings|outputs(-\d+)?)/(?P<scheme>{_SCHEME})(-[0-9a-f]{{8}})?"  # a store's folder, inside the cache
+)
 
 # One slash is enough, since Path("s3://bucket") keeps only one. Colons allow for a chain, as in simplecache::s3://.
 _URL = re.compile(r"[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
@@ -83,6 +86,10 @@ class StorageUrl:
         return self._path_in(cache_folder() / "copies")
 
     @property
+    def listing_path(self) -> Path:
+        return self._path_in(cache_folder() / "listings")
+
+    @property
     def output_path(self) -> Path:
         return self._path_in(outputs_folder())
 
@@ -130,7 +137,7 @@ def location_of(path: str | os.PathLike[str]) -> str:
 
 def with_urls(message: str) -> str:
     """Show each path in the cache as its URL, in text for people. Such a path may be in any library's error."""
-    if "/copies/" not in message and "/outputs" not in message:
+    if not any(tree in message for tree in ("/copies/", "/listings/", "/outputs")):
         return message
     return re.sub(f"{re.escape(str(cache_folder()))}/{_MIRROR}/", r"\g<scheme>://", message)
 

@@ -95,6 +95,11 @@ class DaskWorkers(Workers):
         finally:
             futures.clear()  # Dask cancels a task once nothing refers to it
 
+    def drop_copies(self) -> None:
+        if self._client.status == "running":
+            with contextlib.suppress(OSError):  # the scheduler has just gone
+                self._client.run(self.site.workspace.drop_copies, on_error="ignore")
+
     def _submit(self, task: Callable[[Worksite, Any], Any], argument: Any, **placing: Any) -> distributed.Future:
         request = pickle.dumps((self._job, self.site.settings.workers, task, argument))
         with _explaining_losses():
@@ -137,7 +142,9 @@ def connected(site: Worksite) -> Iterator[DaskWorkers]:
             f"no Dask scheduler answers at {address} ({first_line(error)}). Start one with `dask scheduler`, and give "
             f"{option('scheduler')} the address that it prints, such as tcp://HOST:8786."
         ) from error
-    with contextlib.closing(client):
+    with contextlib.closing(client), contextlib.ExitStack() as cleanup:
+        cleanup.callback(site.workspace.drop_copies)
         workers = DaskWorkers(site, client)
         workers.check()
+        cleanup.callback(workers.drop_copies)
         yield workers

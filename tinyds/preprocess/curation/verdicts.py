@@ -15,6 +15,7 @@ from tinyds.preprocess.curation.scan import ScannedGroup
 from tinyds.preprocess.documents import Place
 from tinyds.preprocess.stages.curate import VERDICTS, Verdicts
 from tinyds.preprocess.workers import Workers, Worksite
+from tinyds.storage.urls import location_of
 
 _COUNTED_AT_ONCE = 1 << 22
 
@@ -114,7 +115,7 @@ class _Judging:
         spill = next(spill for spill in scanned.spills if document < spill.first + spill.documents)
         row = self._workspace.load(f"{spill.name}.rows")[document - spill.first]
         name = self._workers.site.pipeline.inputs[scanned.group.split][row["input"]].name
-        return Place(name, scanned.found.units[int(row["input"])], int(row["number"]))
+        return Place(location_of(name), scanned.found.units[int(row["input"])], int(row["number"]))
 
     def check_what_is_left(self) -> None:
         counts = np.zeros(len(self.reasons), np.int64)

@@ -19,6 +19,7 @@ from tinyds.preprocess.readers.streams import (
     refuse_other_than_data,
 )
 from tinyds.preprocess.readers.text import read_text, unescape
+from tinyds.storage.mirror import with_content
 
 ID_KINDS = ("npy", "bin")
 _KINDS = {
@@ -40,6 +41,7 @@ def kind_of(path: Path) -> str | None:
 def read_file(path: Path, source: str, context: ReadContext) -> Documents:
     """Read the documents of one file. `source` is what the user typed to name it, such as its folder."""
     _refuse_other_tools_shards(path)
+    path = with_content(path)
     kind = kind_of(path)
     if kind in ID_KINDS:
         _refuse_for_chat(path, context)

@@ -19,6 +19,7 @@ from xopen import xopen
 from tinyds.core.errors import UserError, first_line
 from tinyds.core.options import option
 from tinyds.preprocess.documents import MAX_RECORD_CHARACTERS, TOO_LARGE, Place, ReadContext
+from tinyds.storage.mirror import with_content
 
 CHUNK_BYTES = 1 << 20
 COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
@@ -73,7 +74,7 @@ def _unreadable(path: Path, error: OSError) -> UserError:
 def open_bytes(path: Path, advance: Callable[[int], None] = lambda n_bytes: None) -> Iterator[io.BufferedReader]:
     """Open a file's decompressed content. Its `peek` shows the first CHUNK_BYTES."""
     try:
-        file: io.BufferedReader = io.BufferedReader(io.FileIO(path))
+        file: io.BufferedReader = io.BufferedReader(io.FileIO(with_content(path)))
     except OSError as error:
         raise _unreadable(path, error) from error
     with file:
