@@ -120,7 +120,7 @@ def train(
         config_files = [config] if isinstance(config, str | Path) else config
         loaded = load_config(config_files, ds_config, settings)
         training = loaded.settings.training
-        with _ranks_joined(training.verbose, training.stall_minutes) as world, contextlib.ExitStack() as stack:
+        with ranks_joined(training.verbose, training.stall_minutes) as world, contextlib.ExitStack() as stack:
             from tinyds.runs.run_folder import RunFolder
             from tinyds.runtime.stall.watch import ending_on_a_stall
 
@@ -237,7 +237,7 @@ def evaluate(
     task_sources = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks or [])
     if not all(isinstance(source, str | os.PathLike) for source in task_sources):
         raise UserError(f"{option('tasks')} takes the paths of task files, or the names of tasks.")
-    with _ranks_joined() as world:
+    with ranks_joined() as world:
         from tinyds.evaluation.saved_model import score_model
 
         task_files = [os.fspath(source) for source in task_sources]
@@ -376,7 +376,7 @@ def export(
 
 
 @contextlib.contextmanager
-def _ranks_joined(verbose: bool = False, patience_minutes: float | None = 60) -> Iterator["World"]:
+def ranks_joined(verbose: bool = False, patience_minutes: float | None = 60) -> Iterator["World"]:
     """Join the other ranks, and silence every rank but the first."""
     adopt_other_launchers_ranks()
     from tinyds.runtime.distributed import joined

@@ -39,6 +39,7 @@ LATER_SETTINGS = {
     "lora.alpha": 8.0,
     "lora.dropout": 0.0,
     "lora.target_modules": [],
+    "training.skip_steps": [],
 }
 _FIRST_TOKENIZER_KEYS = {
     *("tokenizer_class", "split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template"),

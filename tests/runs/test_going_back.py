@@ -27,8 +27,9 @@ def watched(losses, uniform_loss=math.inf):
     return watch
 
 
-def suggested_arguments(output):
-    command = shlex.split(next(line for line in reversed(output.splitlines()) if " train --config " in line))
+def suggested_arguments(output, skips=False):
+    commands = [line for line in output.splitlines() if " train --config " in line]
+    command = shlex.split(commands[-1 if skips else -2])
     return command[command.index("train") :]
 
 
@@ -73,6 +74,11 @@ def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data,
     assert "diverged at step 17" in (tinyds.export(run, tmp_path / "out", allow="diverged") / "README.md").read_text()
     assert "--allow diverged" in cli("export", tmp_path / "out", "--out", tmp_path / "again")[2]
     assert "diverged" in cli("eval", tmp_path / "copy", "--data", data)[2]
+
+    assert f"tinyds inspect '{run}' --step 17 --rank\n" in errors
+    assert cli(*suggested_arguments(errors, skips=True))[0] == 0
+    assert len(curve(tmp_path / "my run-retry")) == 13
+    shutil.rmtree(tmp_path / "my run-retry")
 
     status, output, errors = cli(*suggested_arguments(errors))
     tinyds.train(settings(data, tmp_path / "calm", **common))

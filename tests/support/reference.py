@@ -80,6 +80,7 @@ def plain_loop(
     embedding_lr_multiplier=1,
     muon_momentum=0.95,
     schedule=None,
+    skip_steps=(),
 ):
     """Train with the settings of `TINY_TRAINING`. Returns each step's figures by tag, and the model."""
     steps, batch, seq_len = 8, 12, 32
@@ -109,7 +110,7 @@ def plain_loop(
     tokens = tokens_of(data)
     order = SampleOrder([(len(tokens) - 1) // seq_len], [1], seed=42)
     figures = {"train/loss": [], "train/grad_norm": [], "train/zero_grad_fraction": [], "grad_norm/block_01": []}
-    for step in range(1, steps + 1):
+    for step in sorted(set(range(1, steps + 1)).difference(skip_steps)):
         starts = [order[number][1] * seq_len for number in range((step - 1) * batch, step * batch)]
         loss = loss_of(model, torch.stack([tokens[start : start + seq_len + 1] for start in starts]))
         loss.backward()

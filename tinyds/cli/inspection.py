@@ -7,7 +7,7 @@ from typing import Any
 from tinyds.core import console, formatting
 from tinyds.core.formatting import shown
 from tinyds.preprocess.display import removed_and_allowed, why_removed
-from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, with_scored_text_marked
+from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, Stretch, with_scored_text_marked
 
 Facts = dict[str, Any]
 _MOST_SIDE_BY_SIDE = 3
@@ -54,14 +54,17 @@ def _data(data: Facts) -> None:
     for number, parts in enumerate(data["decoded_blocks"]):
         if data["chat"]:
             console.say(f"\nblock {number}, with its scored tokens between {' and '.join(SCORED_MARKS)}", style="bold")
-            texts = [with_scored_text_marked(each).rstrip("\n") for each in parts]
-            if data["pairs"]:
-                console.say("\n".join(f"<< {side} >>\n{text}" for side, text in zip(itertools.cycle(SIDES), texts)))
-            else:
-                console.say(END_OF_CONVERSATION.join(texts))
+            console.say(shown_conversations(parts, data["pairs"]))
         else:
             console.say(f"\nblock {number}", style="bold")
             console.say(END_OF_DOCUMENT.join(parts))
+
+
+def shown_conversations(conversations: list[list[Stretch]], are_pairs: bool) -> str:
+    texts = [with_scored_text_marked(each).rstrip("\n") for each in conversations]
+    if are_pairs:
+        return "\n".join(f"<< {side} >>\n{text}" for side, text in zip(itertools.cycle(SIDES), texts))
+    return END_OF_CONVERSATION.join(texts)
 
 
 def _checkpoint(checkpoint: Facts) -> None:
@@ -70,7 +73,8 @@ def _checkpoint(checkpoint: Facts) -> None:
 
 
 def _run(run: Facts) -> None:
-    console.show_facts([("run", run["path"]), *_results(run)])
+    spikes = ", ".join(f"{spike['loss']:.2f} at step {spike['steps'][0]}" for spike in run["spikes"])
+    console.show_facts([("run", run["path"]), *_results(run), *([("loss spikes", spikes)] if spikes else [])])
     rows = [(Path(each["path"]).name, _loss(each.get("eval_loss")), _verdict(each)) for each in run["checkpoints"]]
     if run["final"]:
         rows.append(("final", "-", _verdict(run["final"])))

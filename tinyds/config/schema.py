@@ -68,6 +68,10 @@ def _any_number_of(value: Any) -> Any:
     return [] if value in (None, "") else _one_or_many(value)
 
 
+def _in_order(steps: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(steps)))
+
+
 def _or_own_code(value: Any, validate_choice: Callable[[Any], Any]) -> Any:
     if names_code(value):
         return value
@@ -105,6 +109,7 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(_names)]
 Prompts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 Paths = Annotated[tuple[Local, ...], BeforeValidator(_any_number_of)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_any_number_of)]
+StepList = Annotated[tuple[Count, ...], BeforeValidator(_any_number_of), AfterValidator(_in_order)]
 Allowed = Annotated[tuple[str, ...], BeforeValidator(allowed_names)]
 TrackerName = Literal["wandb", "mlflow"]
 _Curve = Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"]
@@ -302,6 +307,8 @@ class TrainingSettings(ScheduleSettings, OptimizerSettings, _LengthAndBatchSetti
     """The loss scale halves no further than this."""
     max_skipped_steps: Count = 10
     """Stop after this many non-finite steps in a row, not counting those that lower the loss scale."""
+    skip_steps: StepList = ()
+    """Steps that make no update, such as [120, 121]. Every other step keeps its samples and its learning rate."""
     seed: Whole = 42
     """Decides initial weights, data order and dropout."""
 
@@ -406,6 +413,7 @@ LEARNING_KEYS = (
     *training_keys(OptimizerSettings),
     *(key for key in training_keys(ScheduleSettings) if key != "training.cooldown_steps"),
     "training.max_steps",
+    "training.skip_steps",
 )
 
 

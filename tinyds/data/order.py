@@ -4,8 +4,9 @@ No index is held in memory.
 """
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -37,6 +38,19 @@ def permuted(position: int, size: int, key: int) -> int:
             return position
 
 
+def unpermuted(value: int, size: int, key: int) -> int:
+    """The position that `permuted` takes to `value`."""
+    half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = value >> half_bits, value & mask
+        for round_number in reversed(range(_ROUNDS)):
+            left, right = right ^ (keyed_number(key, round_number, left) & mask), left
+        value = (left << half_bits) | right
+        if value < size:
+            return value
+
+
 class SourceStart(NamedTuple):
     """Where a source stands when a mixture begins."""
 
@@ -52,6 +66,7 @@ class SampleOrder:
         self, sizes: Sequence[int], weights: Sequence[float], seed: int, starts: Sequence[SourceStart] = ()
     ) -> None:
         self._sizes = sizes
+        self._weights = weights
         self._seed = seed
         self._starts = starts or [SourceStart(source, 0, 0) for source in range(len(sizes))]
         self._shares_of_the_rest = _shares_of_the_rest(weights)
@@ -62,6 +77,22 @@ class SampleOrder:
         start, size = self._starts[source], self._sizes[source]
         epoch, position = divmod(start.taken + taken, size)
         return source, permuted(position, size, keyed_number(self._seed, start.shuffle, epoch))
+
+    def numbers_of(self, source: int, window: int, among: range) -> Iterator[int]:
+        """Yield those of the mixture's samples `among` that are this window of this source: one for each epoch."""
+        start, size = self._starts[source], self._sizes[source]
+        first, end = (start.taken + self.counts(self._weights, bound)[source] for bound in (among.start, among.stop))
+        for epoch in range(first // size, -(-end // size)):
+            taken = epoch * size + unpermuted(window, size, keyed_number(self._seed, start.shuffle, epoch))
+            if first <= taken < end:
+                yield self._number_of(source, taken - start.taken)
+
+    def _number_of(self, source: int, taken: int) -> int:
+        """The inverse of `_source_of`."""
+        number = math.ceil((taken + 1) / self._shares_of_the_rest[source]) - 1  # among what the earlier ones leave
+        for share in reversed(self._shares_of_the_rest[:source]):
+            number = math.floor(number / (1 - share))
+        return number
 
     @staticmethod
     def counts(weights: Sequence[float], samples: int) -> list[int]:

@@ -151,11 +151,15 @@ class Corpus:
 
     def identity(self) -> list[tuple[str, float]]:
         """Each source's fingerprint and its share of the mixture, which do not depend on where it lies."""
-        shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
+        shares = shares_of(self.weights)
         return [(folder.manifest.fingerprint, share) for folder, share in zip(self.folders, shares, strict=True)]
 
     def samples(self, seq_len: int) -> int:
         return sum(stream.samples(seq_len) for stream in self.train)
+
+
+def shares_of(weights: list[float]) -> list[float]:
+    return [round(weight / sum(weights), 12) for weight in weights]
 
 
 def document_start_id(corpus: Corpus, tokenizer: Tokenizer) -> int | None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tinyds.config.batch import MICRO_BATCH_TOKENS
 from tinyds.config.schema import DataSettings
 from tinyds.core import console
@@ -11,10 +13,10 @@ from tinyds.core.allow import Guard
 from tinyds.core.errors import UserError
 from tinyds.core.options import option
 from tinyds.data.loader import Batcher
-from tinyds.data.packed import Corpus, document_start_id, sequence_length, tokenizer_of
+from tinyds.data.packed import Corpus, PackedFolder, document_start_id, sequence_length, tokenizer_of
 from tinyds.data.tasks import encode_task, read_tasks
 from tinyds.engines.runner import Inference, Runner
-from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split
+from tinyds.evaluation.loss import SMALL_BATCH_TOKENS, evaluate_split, score_tokens
 from tinyds.evaluation.reference import reference_and_loss
 from tinyds.evaluation.tasks import TaskScorer
 from tinyds.kernels.attention import Attention
@@ -73,6 +75,32 @@ def score_model(
             encoded = [encode_task(task, tokenizer, context, saved.model.config.vocab_size) for task in tasks]
             results["tasks"] = TaskScorer(inference, traits, "fp32", context, batch_tokens).results(encoded)
     return results
+
+
+def losses_of_samples(
+    model: str,
+    windows: list[np.ndarray],
+    seq_len: int,
+    masked_folders: list[PackedFolder],
+    trust_remote_code: bool,
+    guard: Guard,
+    world: World,
+) -> list[float]:
+    """Each sample's mean cross-entropy. `masked_folders` are the run's data, if its documents are masked."""
+    saved = open_model(locate_model(model), trust_remote_code, guard)
+    if (context := context_of(saved.model.config)) and seq_len > context:
+        raise UserError(
+            f"{model} takes {context:,} tokens, and these samples have {seq_len:,}. Name a later checkpoint."
+        )
+    inference = Inference(Runner(_ready(saved, world)).to(world.device), world)
+    mask_after = mask_before = None
+    if masked_folders:
+        corpus = Corpus({location_of(folder.path): 1.0 for folder in masked_folders})
+        mask_after, mask_before = corpus.primary.manifest.eos_id, document_start_id(corpus, tokenizer_of(corpus))
+    batcher = Batcher(1, seq_len, mask_after, world.device, mask_before=mask_before)
+    with fast_matrix_products(world.device, tf32=False):
+        totals = [inference.run(score_tokens, batcher.collate([window]).to(world.device)) for window in windows]
+    return [(nats / tokens.clamp(min=1)).item() for nats, tokens in totals]
 
 
 def _ready(saved: SavedModel, world: World) -> LanguageModel:

@@ -195,6 +195,9 @@ class Plan:
         is_sparse = (model or self.model).traits.sparse_attention
         return Attention(device, self.training.precision, self.training.torch_compile, is_sparse)
 
+    def leaves_out(self, step: int) -> bool:
+        return step in self.training.skip_steps
+
     def logs_at(self, step: int) -> bool:
         return self._is_due(step, self.training.logging_steps)
 

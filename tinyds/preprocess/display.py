@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 from tokenizers import Tokenizer
 
 from tinyds.core.allow import Guard
-from tinyds.core.console import console, say, show_facts, show_table, warn
+from tinyds.core.console import console, printable, say, show_facts, show_table, warn
 from tinyds.core.files import inside
 from tinyds.core.formatting import counted, duration, size
 from tinyds.core.options import option
@@ -39,9 +40,9 @@ class PackingProgress:
 
     def stage(self, label: str, total_bytes: int | None = None) -> None:
         self._bar.remove_task(self._task)
-        self._task = self._bar.add_task(label, total=total_bytes)
+        self._task = self._bar.add_task(printable(label), total=total_bytes)
         if self._bar.disable:
-            say(f"{label} {size(total_bytes)}" if total_bytes else label)
+            self._bar.console.print(printable(f"{label} {size(total_bytes)}" if total_bytes else label))
 
     def advance(self, n_bytes: int) -> None:
         self._bar.advance(self._task, n_bytes)
@@ -50,7 +51,7 @@ class PackingProgress:
             (task,) = self._bar.tasks
             share = f" ({task.percentage:.0f}%)" if task.total else ""
             left = f", {duration(task.time_remaining)} left" if task.time_remaining else ""
-            say(f"{task.description}: {size(task.completed)} read{share}{left}")
+            self._bar.console.print(printable(f"{task.description}: {size(task.completed)} read{share}{left}"))
 
     def note(self, text: str, topic: str | None = None) -> None:
         if (topic or text) not in self._notes:
@@ -64,7 +65,9 @@ class PackingProgress:
 
 
 @contextmanager
-def packing_progress(allow: Iterable[str]) -> Iterator[PackingProgress]:
+def packing_progress(allow: Iterable[str], on_stderr: bool = False) -> Iterator[PackingProgress]:
+    """`on_stderr` is for a command whose result goes to standard output."""
+    screen = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True) if on_stderr else console
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -72,10 +75,10 @@ def packing_progress(allow: Iterable[str]) -> Iterator[PackingProgress]:
         TransferSpeedColumn(),
         TimeRemainingColumn(),
     )
-    interactive = console.is_terminal or console.is_jupyter
+    interactive = screen.is_terminal or screen.is_jupyter
     # The bar prints standard error above itself, unless that goes to a file.
     bar = Progress(
-        *columns, console=console, transient=True, disable=not interactive, redirect_stderr=sys.stderr.isatty()
+        *columns, console=screen, transient=True, disable=not interactive, redirect_stderr=sys.stderr.isatty()
     )
     if bar.disable:  # stopping a disabled bar would print an empty line
         yield PackingProgress(bar, allow)

@@ -80,7 +80,18 @@ def _history(source: str) -> list[str]:
         results = {kind: run.results(kind) for kind in _SPLITS}
         parts += _training_sections(run.finished_at() or 0, results, run.settings())
         parts += _lineage(run.settings(), lineage_behind(source))
-    return parts
+    return parts + _removed(source)
+
+
+def _removed(source: str) -> list[str]:
+    """How many documents prep removed from each source, and why. Their text and their places stay private."""
+    run = run_of(source)
+    record = run.data_record() if run else None
+    if record is None or not any(record.removed):
+        return []
+    paths = [record.path] if isinstance(record.path, str) else record.path
+    counts = [{_name_of(path): removed} for path, removed in zip(paths, record.removed, strict=True) if removed]
+    return ["## Data", "This many documents were removed before training, by the reason.", verbatim(to_yaml(counts))]
 
 
 def _own_usage(module: ModuleRecord) -> list[str]:

@@ -72,6 +72,8 @@ class Retention:
             kept.append(newest_before(steps, watch.last_good_step))
         if watch.divergence:
             kept.append(newest_before(steps, watch.divergence.last_good_step))
+        if spike := progress.spike_watch.highest:
+            kept.append(newest_before(steps, spike.steps[0]))
         return sorted(set(steps) - set(kept))
 
 

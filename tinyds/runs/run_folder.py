@@ -27,6 +27,7 @@ from tinyds.core.errors import UserError, explained
 from tinyds.core.files import to_json, unused_path, write_text
 from tinyds.core.locks import LockHeld, locked
 from tinyds.runs.checkpoint import FinalModel, WeightsWriter
+from tinyds.runs.data_record import DATA_RECORD, DataRecord
 from tinyds.runs.directory import CheckpointDirectory, Retention
 from tinyds.runs.divergence import Divergence, LossWatch
 from tinyds.runs.metrics import read_metrics
@@ -112,6 +113,7 @@ class RunFolder:
         self.path = StorageUrl.parse(str(path)).output_path if is_storage_url(path) else Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.ds_config = self.path / "ds_config.json"
+        self.data_order = self.path / DATA_RECORD
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.trackers = self.path / "trackers"
@@ -155,6 +157,14 @@ class RunFolder:
             if self.config.exists():
                 console.warn(f"{error} {'The checkpoint has the settings too.' if state else 'It is passed over.'}")
             return state.settings if state else {}
+
+    def data_record(self) -> DataRecord | None:
+        """A run from an earlier release has only what its checkpoints know."""
+        try:
+            return DataRecord.model_validate_json(self.data_order.read_bytes())
+        except (FileNotFoundError, ValueError):
+            state = self.checkpoints.newest_state()
+            return DataRecord.of(state) if state else None
 
     def progress(self) -> Progress:
         """The newest checkpoint's progress, with what was learnt after that was saved."""
@@ -237,6 +247,7 @@ class RunFolder:
 
     def _claim(self, lock: contextlib.ExitStack) -> str:
         ours = [self.config, self.ds_config, self.metrics, self.tensorboard, self.final, self.checkpoints.path]
+        ours += [self.data_order]
         ours += [self.results_file(kind) for kind in RESULT_KINDS]
         if self.checkpoints.path.is_symlink() and not self.checkpoints.path.exists():
             raise UserError(

@@ -11,6 +11,7 @@ from tinyds.config.kept import KeptDefaults
 from tinyds.core.formatting import shown
 from tinyds.data.order import DataPosition
 from tinyds.runs.divergence import LossWatch
+from tinyds.runs.spikes import SpikeWatch
 
 FORMAT_VERSION = 2
 
@@ -29,7 +30,9 @@ class Progress(BaseModel):
     saved_for_best: list[int] = []  # steps that were saved only because they had the best validation loss so far
     finished_steps: list[int] = []  # at which the run finished, before it was extended
     kept_steps: list[int] = []  # that keep_steps has asked for
+    left_out_steps: list[int] = []  # that skip_steps has asked for, in this run or one that it is a branch of
     loss_watch: LossWatch = LossWatch()
+    spike_watch: SpikeWatch = SpikeWatch()
 
     def add_validation(self, step: int, results: Mapping[str, Any]) -> None:
         """Note the validation loss of a step that has a checkpoint."""

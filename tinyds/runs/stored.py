@@ -11,6 +11,7 @@ from typing import Any
 from tinyds.core.errors import UserError
 from tinyds.core.files import to_json
 from tinyds.runs.checkpoint import CHECKSUMS, LAST_ENTRY, STATE, parse_checksums
+from tinyds.runs.data_record import DATA_RECORD
 from tinyds.runs.directory import SAVED_MARKER, Retention
 from tinyds.runs.metrics import parse_row
 from tinyds.runs.run_folder import is_config_intact, is_ds_config_intact
@@ -22,7 +23,7 @@ _CHECKPOINT = r"checkpoints/step-\d{8,}(\.damaged(-\d+)?)?"
 _FINAL = r"final(\.replaced|-step-\d{8,})?(-\d+)?"
 _TENSORS = r"(model|trained|optimizer)(-\d+-of-\d+)?\.safetensors"
 _RESULTS = r"(final-step-[\d-]+\.)?(train|eval|test)_results\.json(-\d+)?"
-_SETTINGS_AND_METRICS = r"\.tinyds-run|config(\.edited)?\.yaml(-\d+)?|ds_config\.json|metrics\.jsonl"
+_SETTINGS_AND_METRICS = r"\.tinyds-run|config(\.edited)?\.yaml(-\d+)?|ds_config\.json|data_order\.json|metrics\.jsonl"
 _RECORDS = rf"{_SETTINGS_AND_METRICS}|{_RESULTS}"
 _LOGS = r"tensorboard/events\.[^/]+|trackers/\w+\.json|profile/steps-[^/]+"
 _STATES = re.compile(rf"checkpoints/step-\d+/({STATE}|{CHECKSUMS})")
@@ -88,7 +89,7 @@ class RunOutput(OutputKind):
             return _finished_step(store) is None
         if name.startswith("trackers/"):
             return "id" in _json_object(content)
-        if name.startswith("profile/"):
+        if name.startswith("profile/") or name == DATA_RECORD:
             return bool(_json_object(content))
         return name == ".tinyds-run"  # which each job writes, and whose content means nothing to the next
 

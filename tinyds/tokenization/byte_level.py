@@ -1,5 +1,6 @@
 """Byte-level BPE pipelines, and minbpe's .model files, which are one of them."""
 
+import functools
 import re
 from typing import Any
 
@@ -56,3 +57,13 @@ def _byte_characters() -> list[str]:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
     return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
+def bytes_of_token(name: str) -> bytes:
+    """The bytes that a byte-level token stands for."""
+    return name.translate(_bytes_by_character()).encode("latin-1", errors="replace")
+
+
+@functools.cache
+def _bytes_by_character() -> dict[int, int]:
+    return {ord(character): byte for byte, character in enumerate(_byte_characters())}

@@ -19,6 +19,7 @@ from tinyds.tracking.tensorboard import TensorBoardLog
 from tinyds.tracking.trackers.process import Trackers
 
 Log = TypeVar("Log")
+LEFT_OUT = "train/left_out"  # 1 for a step that is one of training.skip_steps
 
 
 class GuardedLog(Generic[Log]):
@@ -97,11 +98,12 @@ class LeaderReport(Report):
         if (skipped := scalars["train/skipped_steps"]) > self._skipped:
             console.warn(f"step {step}: {skipped:.0f} step(s) skipped so far, for gradients that were not finite.")
             self._skipped = skipped
+        absent = "no" if LEFT_OUT in scalars else "no finite"
         parts = [
-            f"loss {scalars['train/loss']:.4f}" if "train/loss" in scalars else "no finite loss",
+            f"loss {scalars['train/loss']:.4f}" if "train/loss" in scalars else f"{absent} loss",
             *reward_figures(scalars, "train/"),
             f"lr {scalars['train/learning_rate']:.2e}",
-            f"grad norm {scalars['train/grad_norm']:.3f}" if "train/grad_norm" in scalars else "no finite grad norm",
+            f"grad norm {scalars['train/grad_norm']:.3f}" if "train/grad_norm" in scalars else f"{absent} grad norm",
             f"{scalars['perf/tokens_per_second']:,.0f} tokens/s",
             f"{scalars['perf/steps_per_second']:.3g} steps/s",
         ]

@@ -7,17 +7,17 @@ from typing import Any
 from tinyds.core import console
 from tinyds.core.heartbeat import Phase, heartbeat
 from tinyds.data.loader import Loader
-from tinyds.engines.base import Engine, Readout, StepResult
+from tinyds.engines.base import Engine, Reading, Readout, StepResult
 from tinyds.planning.plan import Plan
 from tinyds.runs.directory import is_new_best
 from tinyds.runs.state import Base
 from tinyds.runs.writer import CheckpointWriter
 from tinyds.tracking.callbacks import Callbacks
-from tinyds.tracking.report import Report
+from tinyds.tracking.report import LEFT_OUT, Report
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.meter import Meter
 from tinyds.trainer.profiling import Profiler
-from tinyds.trainer.recovery import describe_divergence
+from tinyds.trainer.recovery import describe_divergence, describe_spike
 from tinyds.trainer.resume import trainer_state
 from tinyds.trainer.stopping import StopFlags, StopReason
 from tinyds.trainer.whole_weights import standing_by
@@ -45,16 +45,12 @@ class Loop:
         if meter.step == 0 and plan.training.eval_on_start:
             self.evaluate(0)
             report.step_done(0)
-        first_step = meter.step + 1  # in which the libraries set themselves up
-        for step in range(first_step, plan.steps + 1):
+        steps = range(meter.step + 1, plan.steps + 1)
+        first_step = next((step for step in steps if not plan.leaves_out(step)), None)  # the libraries set up in it
+        for step in steps:
             heartbeat.reach(f"in step {step}", Phase.STARTING if step == first_step else Phase.STEPPING)
             with self.profiler.watching(step):
-                with meter.timing("data_wait_seconds"):
-                    batch = self.loader.batch(step)
-                readout = Readout(meter.statistics_for(step), self.stop_flags.own_flag)
-                result = self.engine.train_step(step, batch, plan.schedule.learning_rate_at(step), readout)
-            meter.record(result)
-            self.watch_loss(step, result)
+                result = self.leave_out(step) if plan.leaves_out(step) else self.take(step)
             stop = self.stop_flags.outcome(step, result.reading.stop_flag)
             if plan.logs_at(step):
                 scalars = meter.scalars()
@@ -75,6 +71,41 @@ class Loop:
         self.checkpoints.wait()
         return stop
 
+    def take(self, step: int) -> StepResult:
+        with self.meter.timing("data_wait_seconds"):
+            batch = self.loader.batch(step)
+        readout = Readout(self.meter.statistics_for(step), self.stop_flags.own_flag)
+        result = self.engine.train_step(step, batch, self.plan.schedule.learning_rate_at(step), readout)
+        self.meter.record(result)
+        self.watch_loss(step, result)
+        self.watch_for_spikes(step, result.reading)
+        return result
+
+    def leave_out(self, step: int) -> StepResult:
+        """Pass over a step's samples. It is still logged, evaluated and saved when that is due."""
+        console.say(f"Step {step:,} is left out, as training.skip_steps asks.")
+        reading = Reading(math.nan, None, {LEFT_OUT: 1.0}, self.stop_flags.ask_now())
+        result = StepResult(reading, self.plan.schedule.learning_rate_at(step), loss_scale_can_fall=False)
+        self.meter.record_left_out(result)
+        return result
+
+    def watch_for_spikes(self, step: int, reading: Reading) -> None:
+        progress = self.meter.progress
+        if progress.loss_watch.has_diverged:
+            progress.spike_watch.start_again()
+        elif reading.grad_norm is not None and math.isfinite(reading.loss):
+            spike = progress.spike_watch.observe(step, reading.loss)
+            if step == self.plan.steps:
+                spike = spike or progress.spike_watch.conclude()
+            if spike:
+                self.wait_for_saves()
+                console.warn(describe_spike(self.plan, spike))
+
+    def wait_for_saves(self) -> None:
+        """The checkpoint to go back to may still be on its way to the disk."""
+        heartbeat.reach(f"waiting for a save after step {self.meter.step}", Phase.BETWEEN_STEPS)
+        self.checkpoints.wait()
+
     def watch_loss(self, step: int, result: StepResult) -> None:
         """Say so when the run diverges, and when it recovers."""
         watch, reading = self.meter.progress.loss_watch, result.reading
@@ -84,8 +115,7 @@ class Loop:
         elif not result.loss_scale_can_fall:
             watch.observe(step, math.nan)
         if watch.divergence and watch.has_diverged and not had_diverged:
-            heartbeat.reach(f"waiting for a save after step {step}", Phase.BETWEEN_STEPS)
-            self.checkpoints.wait()  # the checkpoint to go back to may still be on its way to the disk
+            self.wait_for_saves()
             console.warn(describe_divergence(self.plan, watch.divergence))
         elif had_diverged and not watch.has_diverged:
             console.say(f"By step {step:,} the loss is back where it was before the run diverged.")

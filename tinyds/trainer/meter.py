@@ -119,6 +119,12 @@ class Meter:
                 "finite."
             )
 
+    def record_left_out(self, result: StepResult) -> None:
+        self._read_clock()
+        self.progress.step += 1
+        self.progress.left_out_steps.append(self.progress.step)
+        self._last_result = result
+
     def scalars(self) -> dict[str, float]:
         """The figures of the steps since the last call, by tag. Every rank must call this."""
         scalars = self._training_scalars() | self._performance_scalars()

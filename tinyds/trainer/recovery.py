@@ -1,4 +1,4 @@
-"""What a run says when it diverges, with the command that goes back to before that."""
+"""What a run says when its loss spikes or diverges, with the commands that show the cause and go back to before it."""
 
 import shlex
 from typing import Any
@@ -13,6 +13,7 @@ from tinyds.runs.directory import CheckpointDirectory, newest_before
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.locate import branch_point
 from tinyds.runs.run_folder import RunFolder
+from tinyds.runs.spikes import Spike
 from tinyds.storage.urls import location_of
 
 _LEARNING_RATE = "training.learning_rate"
@@ -20,26 +21,70 @@ _SUSPECTS = ("training.precision", *LOSS_KEYS, *training_keys(OptimizerSettings)
 _SLOWDOWN = 3
 
 
+def describe_spike(plan: Plan, spike: Spike) -> str:
+    first = spike.steps[0]
+    checkpoint = _last_good_checkpoint(plan, RunFolder(plan.training.output_dir), first)
+    return (
+        f"the loss spiked at step {first:,}, to {spike.loss:.2f} from about {spike.loss_before:.2f}. "
+        f"{_way_to_look(plan, first, checkpoint)}\n"
+        f"{_going_back_to(checkpoint)} without {_named(spike.steps)}, run:\n"
+        f"  {_retry_command(plan, checkpoint, _leaving_out(plan, spike.steps))}"
+    )
+
+
 def describe_divergence(plan: Plan, divergence: Divergence) -> str:
     before = f", from a loss of about {divergence.loss_before:.2f}" if divergence.last_good_step else ""
-    return f"the run diverged at step {divergence.step:,}{before}. {way_back(plan, divergence.last_good_step)}"
+    advice = way_back(plan, divergence.last_good_step, divergence.step)
+    return f"the run diverged at step {divergence.step:,}{before}. {advice}"
 
 
-def way_back(plan: Plan, last_good_step: int) -> str:
-    """Say how to go on from the last good checkpoint, in a new folder, so that nothing is overwritten."""
+def way_back(plan: Plan, last_good_step: int, first_bad_step: int) -> str:
+    """The cause may be the settings, the first bad step's samples, or the update before it."""
+    checkpoint = _last_good_checkpoint(plan, RunFolder(plan.training.output_dir), last_good_step)
+    gentler = _gentler_settings(plan, checkpoint)
+    suspects = [step for step in (first_bad_step - 1, first_bad_step) if step >= max(1, last_good_step)]
+    return (
+        f"{_way_to_look(plan, first_bad_step, checkpoint)}\n"
+        f"{_going_back_to(checkpoint)}, run:\n  {_retry_command(plan, checkpoint, gentler)}\n"
+        f"To leave out {_named(suspects)} as well, run this instead:\n"
+        f"  {_retry_command(plan, checkpoint, gentler | _leaving_out(plan, suspects))}"
+    )
+
+
+def _way_to_look(plan: Plan, step: int, checkpoint: Checkpoint | None) -> str:
+    words = [location_of(RunFolder(plan.training.output_dir).path), "--step", str(step)]
+    if checkpoint:
+        words += ["--rank", *_trust(plan)]
+    return f"To see that step's samples, run:\n  tinyds inspect {shlex.join(words)}"
+
+
+def _going_back_to(checkpoint: Checkpoint | None) -> str:
+    if checkpoint:
+        return f"To go back to {checkpoint.path.name} and try again"
+    return "It has no checkpoint from before that. To start again"
+
+
+def _named(steps: list[int]) -> str:
+    return f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
+
+
+def _leaving_out(plan: Plan, steps: list[int]) -> dict[str, Any]:
+    return {"training.skip_steps": sorted({*plan.training.skip_steps, *steps})}
+
+
+def _retry_command(plan: Plan, checkpoint: Checkpoint | None, changes: dict[str, Any]) -> str:
+    """It trains in a new folder, so that nothing is overwritten."""
     run = RunFolder(plan.training.output_dir)
-    checkpoint = _last_good_checkpoint(plan, run, last_good_step)
-    settings = {"training.output_dir": location_of(unused_path(f"{run.path.absolute()}-retry"))}
-    settings |= _gentler_settings(plan, checkpoint)
+    settings = {"training.output_dir": location_of(unused_path(f"{run.path.absolute()}-retry"))} | changes
     if checkpoint:
         settings["training.resume_from_checkpoint"] = location_of(checkpoint.path)
-        advice = f"To go back to {checkpoint.path.name} and try again"
-    else:
-        advice = "It has no checkpoint from before that. To start again"
     words = ["--config", location_of(run.config), *(f"{key}={shown(value)}" for key, value in settings.items())]
-    if not plan.model.is_stock or plan.code or plan.model.settings.trust_remote_code:
-        words.append("--trust-remote-code")
-    return f"{advice}, run:\n  {_launcher(plan)} train {shlex.join(words)}"
+    return f"{_launcher(plan)} train {shlex.join([*words, *_trust(plan)])}"
+
+
+def _trust(plan: Plan) -> list[str]:
+    needs_it = not plan.model.is_stock or plan.code or plan.model.settings.trust_remote_code
+    return ["--trust-remote-code"] if needs_it else []
 
 
 def _last_good_checkpoint(plan: Plan, run: RunFolder, last_good_step: int) -> Checkpoint | None:

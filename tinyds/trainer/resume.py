@@ -103,6 +103,18 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
     )
 
 
+def check_skipped_steps(plan: Plan, state: TrainerState) -> None:
+    """Refuse to leave out a step whose update is in the checkpoint already."""
+    progress = state.progress
+    for step in plan.training.skip_steps:
+        if step <= progress.step and step not in progress.left_out_steps:
+            raise UserError(
+                f"training.skip_steps has {step:,}, and training goes on from step {progress.step:,}, which has "
+                "learnt from it. Give training.resume_from_checkpoint a checkpoint from before that step, and choose "
+                "a new training.output_dir."
+            )
+
+
 def _name_of(optimizer: str) -> str:
     """The last part of FILE.py:NAME, with its colon, which tells it from a built-in one."""
     return "".join(optimizer.rpartition(":")[1:])
@@ -211,12 +223,14 @@ def carried_on(progress: Progress, plan: Plan, folder: RunFolder, checkpoint: Ch
         for record in (progress.eval_losses, progress.eval_tokens, progress.finished_steps, progress.kept_steps):
             record.clear()
         progress.saved_for_best.clear()
+        progress.spike_watch.spikes.clear()
     now = plan.as_settings()
     has_other_data = plan.start.is_new_branch and plan.start.position.sample == 0
     state = checkpoint.state() if checkpoint else None
     has_another_loss = state and (_loss_of(now) != _loss_of(state.settings) or changed_code(plan.code, state))
     if has_other_data or (has_another_loss and not progress.loss_watch.has_diverged):  # so the losses are not alike
         progress.loss_watch = LossWatch(last_good_step=progress.step + 1)
+        progress.spike_watch.start_again()
         progress.unlogged_losses.clear()
     progress.kept_steps = sorted({*progress.kept_steps, *filter(plan.keeps, folder.checkpoints.steps())})
     return progress

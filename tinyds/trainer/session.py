@@ -45,6 +45,8 @@ def run_session(
         state = checkpoint.state() if checkpoint else None
         if state and (refusal := resume.refusal(plan, state)):
             raise UserError(refusal)
+        if state:
+            resume.check_skipped_steps(plan, state)
         finished_at = world.on_leader(lambda: _intact_final_step(folder))
         step = state.progress.step if state else finished_at or 0
         reason = _nothing_to_do(plan, folder, checkpoint, step, finished_at)
@@ -116,7 +118,9 @@ def _train(loop: Loop, folder: RunFolder, storage: RunStorage, world: World) -> 
             loop.checkpoints.wait()
         with contextlib.suppress(TinydsError):  # the advice names a checkpoint, which must be uploaded by then
             storage.wait(world)
-        advice = world.on_leader(lambda: recovery.way_back(plan, progress.loss_watch.last_good_step))
+        watch = progress.loss_watch
+        first_bad_step = watch.divergence.step if watch.divergence and watch.has_diverged else watch.last_good_step + 1
+        advice = world.on_leader(lambda: recovery.way_back(plan, watch.last_good_step, first_bad_step))
         raise Diverged(f"the run diverged: {error} {advice}") from error
     finally:
         heartbeat.wind_down()

@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tinyds.core.errors import UserError, first_line
-from tinyds.core.files import to_json
+from tinyds.core.files import to_json, write_json
 from tinyds.data.loader import Batcher, Loader
 from tinyds.engines.base import Engine
 from tinyds.kernels.sequence_parallel import SequenceGroup
@@ -18,9 +19,11 @@ from tinyds.models.language_model import LanguageModel
 from tinyds.planning.frozen import base_record
 from tinyds.planning.plan import Plan
 from tinyds.runs.checkpoint import Checkpoint
+from tinyds.runs.data_record import DataRecord
 from tinyds.runs.model_tokenizer import files_for_run
 from tinyds.runs.run_folder import RunFolder
 from tinyds.runs.run_storage import RunStorage
+from tinyds.runs.state import Progress
 from tinyds.runs.writer import CheckpointWriter
 from tinyds.runtime import hardware
 from tinyds.runtime.distributed import World
@@ -120,6 +123,26 @@ def record_settings(plan: Plan, folder: RunFolder) -> str:
     return folder.record_settings(settings, plan.zero.content(plan.batch) if plan.zero else None)
 
 
+def record_data_order(plan: Plan, folder: RunFolder, progress: Progress) -> None:
+    corpus = plan.data.corpus
+    to_come = [step for step in plan.training.skip_steps if step > progress.step]
+    record = DataRecord(
+        path=corpus.path,
+        working_directory=str(Path.cwd()),
+        fingerprints=[each.manifest.fingerprint for each in corpus.folders],
+        removed=[each.manifest.removed for each in corpus.folders],
+        seed=plan.training.seed,
+        seq_len=plan.data.seq_len,
+        global_batch_size=plan.batch.size,
+        mask_documents=plan.data.mask_documents,
+        max_steps=plan.steps,
+        left_out_steps=progress.left_out_steps + to_come,
+        position=plan.start.position,
+        lineage=list(plan.start.lineage),
+    )
+    write_json(folder.data_order, record.model_dump())
+
+
 def _with_keys_of(given: Any, as_json: Any) -> Any:
     if isinstance(given, dict):
         return {key: _with_keys_of(given[key], each) for key, each in zip(given, as_json.values(), strict=True)}
@@ -156,6 +179,7 @@ def build_loop(
     report = Report()
     if world.leads:
         config_text = record_settings(plan, folder)
+        record_data_order(plan, folder, progress)
         trackers = cleanup.enter_context(start_trackers(plan, folder, progress.step, config_text))
         report = closed_at_the_end(
             LeaderReport(folder.metrics, folder.tensorboard, progress.step, plan.steps, trackers)

@@ -1,4 +1,4 @@
-"""The facts that `tinyds inspect` shows, as plain data. Nothing is changed."""
+"""The facts about packed data, a checkpoint or a run."""
 
 import itertools
 import math
@@ -90,12 +90,20 @@ def _packed(folder: PackedFolder, blocks: int) -> dict[str, Any]:
     return facts | {"splits": splits, "removed_examples": examples, "decoded_blocks": decoded, "damage": damage}
 
 
-def _decoded_blocks(folder: PackedFolder, blocks: int) -> list[list[Any]]:
-    """Decode the first blocks. Each is a list of conversations, or of texts that are split where a document ends."""
+def decoder_of(folder: PackedFolder) -> Tokenizer:
+    """The folder's tokenizer, opened without transformers, which takes seconds to import."""
     try:
         tokenizer = Tokenizer.from_file(str(inside(folder.tokenizer_path, "tokenizer.json")))
     except Exception as error:  # tokenizers raises bare Exception
         raise UserError(f"cannot open {folder.tokenizer_path}: {first_line(error)}. Run prep again.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _decoded_blocks(folder: PackedFolder, blocks: int) -> list[list[Any]]:
+    """Decode the first blocks. Each is a list of conversations, or of texts that are split where a document ends."""
+    tokenizer = decoder_of(folder)
     stream, size = folder.stream("train"), folder.manifest.block_size
     starts = range(0, min(len(stream), blocks * size), size)
     if folder.is_chat:
@@ -147,6 +155,7 @@ def _run(run: RunFolder) -> dict[str, Any]:
         "steps": settings.get("training.max_steps"),
         "finished": status.is_finished and status.step >= (settings.get("training.max_steps") or 0),
         "diverged_at": status.divergence.step if status.divergence else None,
+        "spikes": [spike.model_dump() for spike in progress.spike_watch.spikes],
         "train_loss": last.get("train/loss"),
         "eval_loss": last.get("eval/loss"),
         "best_eval_loss": progress.eval_losses[best] if best else None,

@@ -1,0 +1,1 @@
+"""What `tinyds inspect` finds, as plain data. Nothing is changed."""
