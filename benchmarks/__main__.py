@@ -24,6 +24,8 @@ BENCHMARKS = (
     "uploading",
     "startup",
     "prep",
+    "dedup",
+    "cluster",
 )
 # These run only when they are named. Each prepares its process before torch or tinyds is imported.
 COMMANDS = ("card", "trace")

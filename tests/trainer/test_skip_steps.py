@@ -67,7 +67,7 @@ def test_planted_junk_is_reported_found_left_out_and_cleaned_by_the_printed_comm
     step = max(spikes, key=lambda spike: spike["loss"] - spike["loss_before"])["steps"][0]
     _, look, _, retry = errors.partition(f"the loss spiked at step {step},")[2].splitlines()[:4]
     worst = json.loads(cli(*shlex.split(look)[1:], "--json")[1])["samples"][0]
-    assert worst["text"][10:20] in texts[200] and saved_steps(run) == [(step - 1) // 5 * 5, 80]
+    assert worst["text"][10:20] in texts[200] and (step - 1) // 5 * 5 in saved_steps(run)
     assert cli(*shlex.split(retry)[1:])[0] == 0
     found = json.loads(cli("inspect", f"{run}-retry", "--find", texts[200], "--json")[1])
     assert found["left_out_steps"] == [step] and found["steps"] == sorted(set(junk_steps) - {step})

@@ -72,8 +72,7 @@ class Retention:
             kept.append(newest_before(steps, watch.last_good_step))
         if watch.divergence:
             kept.append(newest_before(steps, watch.divergence.last_good_step))
-        if spike := progress.spike_watch.highest:
-            kept.append(newest_before(steps, spike.steps[0]))
+        kept += [newest_before(steps, spike.steps[0]) for spike in progress.spike_watch.highest]
         return sorted(set(steps) - set(kept))
 
 

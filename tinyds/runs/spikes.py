@@ -11,7 +11,8 @@ _FEWEST_STEPS = 10  # of ordinary losses, before any is judged
 _RECENT_STEPS = 40  # which give the usual change
 _LEVEL_STEPS = 5  # which give the level. It falls quickly at first
 _LONGEST = 10  # steps. A loss that stays up for longer has shifted, or diverged
-_SPIKES_KEPT = 10
+_SPIKES_LISTED = 20
+_SPIKES_UNDOABLE = 3  # for so many, the checkpoint before is never pruned
 
 
 class Spike(BaseModel):
@@ -31,11 +32,11 @@ class SpikeWatch(BaseModel):
     recent: list[float] = []  # the losses that were not high
 
     @property
-    def highest(self) -> Spike | None:
-        return max(self.spikes, key=lambda spike: spike.rise, default=None)
+    def highest(self) -> list[Spike]:
+        return sorted(self.spikes, key=lambda spike: spike.rise, reverse=True)[:_SPIKES_UNDOABLE]
 
     def observe(self, step: int, loss: float) -> Spike | None:
-        """Take a step's loss. Returns a spike that has just ended, if it is among the highest."""
+        """Take a step's loss. Returns a spike that has just ended."""
         if self.rising is None and len(self.recent) >= _FEWEST_STEPS:
             level = statistics.median(self.recent[-_LEVEL_STEPS:])
             noise = statistics.fmean(abs(after - before) for before, after in itertools.pairwise(self.recent))
@@ -62,6 +63,6 @@ class SpikeWatch(BaseModel):
         if spike is None:
             return None
         self.spikes.append(spike)
-        if len(self.spikes) > _SPIKES_KEPT:
+        if len(self.spikes) > _SPIKES_LISTED:
             self.spikes.remove(min(self.spikes, key=lambda each: each.rise))
-        return spike if spike in self.spikes else None
+        return spike

@@ -99,7 +99,7 @@ class Loop:
                 spike = spike or progress.spike_watch.conclude()
             if spike:
                 self.wait_for_saves()
-                console.warn(describe_spike(self.plan, spike))
+                console.warn(describe_spike(self.plan, spike, spike in progress.spike_watch.highest))
 
     def wait_for_saves(self) -> None:
         """The checkpoint to go back to may still be on its way to the disk."""

@@ -21,13 +21,14 @@ _SUSPECTS = ("training.precision", *LOSS_KEYS, *training_keys(OptimizerSettings)
 _SLOWDOWN = 3
 
 
-def describe_spike(plan: Plan, spike: Spike) -> str:
+def describe_spike(plan: Plan, spike: Spike, keeps_its_checkpoint: bool) -> str:
     first = spike.steps[0]
     checkpoint = _last_good_checkpoint(plan, RunFolder(plan.training.output_dir), first)
+    lasting = "" if keeps_its_checkpoint or not checkpoint else " before that is pruned"
     return (
         f"the loss spiked at step {first:,}, to {spike.loss:.2f} from about {spike.loss_before:.2f}. "
         f"{_way_to_look(plan, first, checkpoint)}\n"
-        f"{_going_back_to(checkpoint)} without {_named(spike.steps)}, run:\n"
+        f"{_going_back_to(checkpoint)} without {_named(spike.steps)}, run this{lasting}:\n"
         f"  {_retry_command(plan, checkpoint, _leaving_out(plan, spike.steps))}"
     )
 
