@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-WINDOW_CHARACTERS = 1 << 18  # so many are handled at a time, which keeps the arrays in the processor's cache
+WINDOW_CHARACTERS = 1 << 16  # so many are handled at a time, which keeps the arrays in the processor's cache
 _OVERLAP_CHARACTERS = 2000  # between the windows of a long document, so that each phrase is whole in one of them
 _BASE = 0x9E3779B97F4A7C15  # of the polynomial hash. It is odd, and so has an inverse modulo 2^64
 
