@@ -1,5 +1,6 @@
 """--dedup keeps the first of each set of copies, and nothing else is lost."""
 
+import gc
 import json
 import random
 
@@ -8,7 +9,7 @@ import pytest
 from support.corpora import jaccard, pieces, prose
 
 from tinyds import UserError
-from tinyds.preprocess.curation import copy_counter, duplicates, letters, scan
+from tinyds.preprocess.curation import copy_counter, duplicates, letters, minhash, scan
 from tinyds.preprocess.readers import text
 
 
@@ -29,6 +30,16 @@ def test_the_first_copy_is_kept_across_files_formats_and_spills(dedup, pack, wri
     assert packed.texts() == list(dict.fromkeys(texts))
     assert packed.manifest["removed"] == {"duplicate": 400 - len(set(texts))}
     assert not list(packed.path.glob(".prep-work"))
+
+
+def test_a_spills_signatures_are_freed_without_waiting_for_the_collector(pack, small_spills):
+    gc.collect()
+    gc.disable()
+    try:
+        pack([f"document {number}" for number in range(100)], dedup="near")
+        assert not [each for each in gc.get_objects() if type(each) is minhash.MinHasher]
+    finally:
+        gc.enable()
 
 
 def edited(kind, rng, original, low, high):

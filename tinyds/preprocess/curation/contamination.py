@@ -45,7 +45,7 @@ class PhraseIndex:
         self._places = [item.place for item in items]
         self._item_of_passage = np.array([passage.item for passage in passages])
 
-        phrases, is_short = _phrases_in(passages)
+        phrases, is_short = _PhraseList(passages).distinct()
         phrases = self._without_templates(phrases, [len(task.items) for task in tasks])
         self.phrases = phrases[np.argsort(phrases["start"], kind="stable")]
         self._starts = self.phrases["start"].copy()
@@ -105,17 +105,16 @@ class PhraseIndex:
         return hits[is_telling | ~is_common[hits["phrase"]]]
 
 
-class PhraseSearch:
+class PhraseSearch(TextWindows):
     """Takes the texts of documents, and gives each distinct phrase that each of them holds."""
 
     def __init__(self, index: PhraseIndex) -> None:
+        super().__init__()
         self._index = index
-        self._windows = TextWindows(self._process)
-        self.add = self._windows.add
         self._found = [(np.empty(0, int), np.empty(0, int))]
 
     def hits(self) -> np.ndarray:
-        self._windows.flush()
+        self._flush()
         rows, phrases = distinct_pairs(*map(np.concatenate, zip(*self._found, strict=True)))
         return np.rec.fromarrays([rows, phrases], HIT)
 
@@ -135,37 +134,41 @@ def _passages_of(item: TaskItem, number: int) -> Iterator[ItemText]:
         yield ItemText(other, number, may_be_short=False)
 
 
-def _phrases_in(passages: list[ItemText]) -> tuple[np.ndarray, np.ndarray]:
-    """Each passage's distinct phrases, and whether it is too short for any of the full length."""
-    found = []
-    is_short = np.ones(len(passages), bool)
-    may_be_short = np.array([passage.may_be_short for passage in passages])
+class _PhraseList(TextWindows):
+    def __init__(self, passages: list[ItemText]) -> None:
+        super().__init__()
+        self._found: list[np.ndarray] = []
+        self._is_short = np.ones(len(passages), bool)
+        self._may_be_short = np.array([passage.may_be_short for passage in passages])
+        for number, passage in enumerate(passages):
+            self.add(number, passage.text)
 
-    def add(numbers: np.ndarray, starts: np.ndarray, ends: np.ndarray, letters: Letters) -> None:
-        start_hashes = letters.hashes(starts, starts + _FEWEST_LETTERS)
-        found.append(np.rec.fromarrays([start_hashes, letters.hashes(starts, ends), ends - starts, numbers], _PHRASE))
+    def distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each passage's distinct phrases, and whether it is too short for any of the full length."""
+        self._flush()
+        phrases = np.concatenate(self._found)
+        _, firsts = np.unique(phrases["whole"] + phrases["passage"].astype(np.uint64), return_index=True)
+        return phrases[np.sort(firsts)], self._is_short
 
-    def process(numbers: np.ndarray, texts: list[str]) -> None:
+    def _process(self, rows: np.ndarray, texts: list[str]) -> None:
         letters = Letters(texts, keeps_symbols=False)
         in_text, bounds = letters.text_of_each_word(), letters.text_bounds
         words = np.flatnonzero(np.arange(len(in_text)) + PHRASE_WORDS <= letters.first_words[in_text + 1])
         starts = letters.word_bounds[words]
         ends = np.maximum(letters.word_bounds[words + PHRASE_WORDS], starts + _FEWEST_LETTERS)
         fits = ends <= bounds[in_text[words] + 1]
-        add(numbers[in_text[words[fits]]], starts[fits], ends[fits], letters)
-        is_short[numbers[in_text[words[fits]]]] = False
+        passages = rows[in_text[words[fits]]]
+        self._keep(passages, starts[fits], ends[fits], letters)
+        self._is_short[passages] = False
 
         is_enough = (np.diff(letters.first_words) >= FEWEST_WORDS) & (np.diff(bounds) >= _FEWEST_LETTERS)
-        whole = np.flatnonzero(is_enough & is_short[numbers] & may_be_short[numbers])
-        add(numbers[whole], bounds[whole], bounds[whole + 1], letters)
+        whole = np.flatnonzero(is_enough & self._is_short[rows] & self._may_be_short[rows])
+        self._keep(rows[whole], bounds[whole], bounds[whole + 1], letters)
 
-    windows = TextWindows(process)
-    for number, passage in enumerate(passages):
-        windows.add(number, passage.text)
-    windows.flush()
-    phrases = np.concatenate(found)
-    _, firsts = np.unique(phrases["whole"] + phrases["passage"].astype(np.uint64), return_index=True)
-    return phrases[np.sort(firsts)], is_short
+    def _keep(self, passages: np.ndarray, starts: np.ndarray, ends: np.ndarray, letters: Letters) -> None:
+        start_hashes = letters.hashes(starts, starts + _FEWEST_LETTERS)
+        fields = [start_hashes, letters.hashes(starts, ends), ends - starts, passages]
+        self._found.append(np.rec.fromarrays(fields, _PHRASE))
 
 
 def _flag_of(hashes: np.ndarray) -> np.ndarray:

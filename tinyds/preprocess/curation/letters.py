@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -57,18 +57,18 @@ class Letters:
         return hashes
 
 
-class TextWindows:
-    """Gathers short texts and cuts long ones, so that `process` gets about WINDOW_CHARACTERS at a time.
+class TextWindows(ABC):
+    """Gathers short texts and cuts long ones, so that `_process` gets about WINDOW_CHARACTERS at a time."""
 
-    `process` is also given the number of the document that each of those texts is from.
-    """
-
-    def __init__(self, process: Callable[[np.ndarray, list[str]], None]) -> None:
-        self._process = process
+    def __init__(self) -> None:
         self._rows: list[int] = []
         self._texts: list[str] = []
         self._length = 0
         self._previous = (-1, "")
+
+    @abstractmethod
+    def _process(self, rows: np.ndarray, texts: list[str]) -> None:
+        """`rows` has the number of the document that each of the texts is from."""
 
     def add(self, row: int, text: str) -> None:
         """Add the text of document `row`, or more of it."""
@@ -82,9 +82,9 @@ class TextWindows:
             self._texts.append(window)
             self._length += len(window) + 1
             if self._length >= WINDOW_CHARACTERS:
-                self.flush()
+                self._flush()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if self._texts:
             self._process(np.array(self._rows), self._texts)
         self._rows = []

@@ -11,19 +11,18 @@ _MULTIPLIERS = np.array([xxhash.xxh32_intdigest(b"", seed) | 1 for seed in range
 _NO_SHINGLE = np.iinfo(np.uint32).max
 
 
-class MinHasher:
+class MinHasher(TextWindows):
     """Takes the texts of documents 0, 1, 2 and so on, and gives each a signature of one byte for each hash."""
 
     def __init__(self) -> None:
-        self._windows = TextWindows(self._process)
-        self.add = self._windows.add
+        super().__init__()
         self._done: list[np.ndarray] = []
         # The newest document may have more text to come, so its minima are kept whole.
         self._open_row = -1
         self._open_minima = np.empty((0, HASHES), np.uint32)
 
     def signatures(self) -> np.ndarray:
-        self._windows.flush()
+        self._flush()
         return np.concatenate([*self._done, _one_byte_each(self._open_minima)])
 
     def _process(self, rows: np.ndarray, texts: list[str]) -> None:
