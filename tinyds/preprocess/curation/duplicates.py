@@ -93,6 +93,7 @@ def _candidates(workspace: Workspace, task: KeyRange) -> tuple[np.ndarray, np.nd
 
 
 def _keys_in(workspace: Workspace, task: KeyRange) -> tuple[np.ndarray, np.ndarray]:
+    verdicts = workspace.load(task.verdicts)
     all_keys, all_documents = [], []
     for spill in task.spills:
         name = f"{spill.name}.{task.likeness.reason}"
@@ -100,7 +101,7 @@ def _keys_in(workspace: Workspace, task: KeyRange) -> tuple[np.ndarray, np.ndarr
         start = np.searchsorted(keys, np.uint64(task.lowest))
         stop = np.searchsorted(keys, np.uint64(task.highest), side="right")
         documents = workspace.load(f"{name}.rows")[start:stop].astype(np.int64) + spill.first
-        is_kept = workspace.load(task.verdicts)[documents] == 0
+        is_kept = verdicts[documents] == 0
         all_keys.append(keys[start:stop][is_kept])
         all_documents.append(documents[is_kept])
     return np.concatenate(all_keys), np.concatenate(all_documents)
