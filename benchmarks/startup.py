@@ -1,14 +1,19 @@
-"""Time and memory to start and to resume, with a million samples and with a billion."""
+"""Time and memory to start, to resume and to show a step, with a million samples and with a billion.
+
+Then `inspect --find` searches random tokens.
+"""
 
 import argparse
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import tinyds
-from benchmarks.contest import Clock, Contestant, workspace
+from benchmarks.contest import Clock, Contestant, quiet, workspace
+from benchmarks.prep import measure
 from tinyds.core.console import show_table
 from tinyds.core.files import sha256_of
 from tinyds.data.manifest import MANIFEST, TOKENIZER, Shard, Split, fingerprint_of, read_manifest
@@ -24,13 +29,36 @@ def main(arguments: Sequence[str]) -> None:
     rows = []
     with workspace() as scratch:
         for samples in (10**6, 10**9):
-            folder, row = sparse_corpus(scratch, samples), [f"{samples:,}"]
-            for step in (1, 2):
+            folder = sparse_corpus(scratch, samples)
+            for step, work in ((1, "start, step and save"), (2, "resume, step and save")):
                 with Contestant(train_until, folder, step) as contestant:
                     turn = contestant.take_turn()
-                row += [f"{turn.seconds:.1f}", f"{turn.peak_bytes / 1e6:.0f}"]
-            rows.append(row)
-    show_table(("samples", "start, step and save: s", "MB", "resume, step and save: s", "MB"), rows)
+                rows.append(row_of(work, f"{samples:,} samples", turn.seconds, turn.peak_bytes))
+            rows.append(inspected(folder, "--step", str(samples // 100), f"{samples:,} samples"))
+        for tokens in (10**8, 10**9):
+            folder = random_corpus(scratch, tokens)
+            with Contestant(train_until, folder, 1) as contestant:
+                contestant.take_turn()
+            rows.append(inspected(folder, "--find", "Once upon a time", f"{tokens:,} tokens"))
+    show_table(("work", "corpus", "seconds", "peak MB"), rows)
+
+
+def row_of(work: str, size: str, seconds: float, peak_bytes: int) -> tuple[str, ...]:
+    return work, size, f"{seconds:.1f}", f"{peak_bytes / 1e6:.0f}"
+
+
+def inspected(folder: Path, flag: str, value: str, size: str) -> tuple[str, ...]:
+    command = [sys.executable, "-m", "tinyds", "inspect", str(folder / "run"), flag, value]
+    return row_of(f"inspect {flag}", size, *measure(command, folder / "no-output"))
+
+
+def random_corpus(scratch: Path, tokens: int) -> Path:
+    vocab_size = read_manifest(scratch / "data").vocab_size
+    ids = scratch / "ids.npy"
+    np.save(ids, np.random.default_rng(0).integers(vocab_size, size=tokens, dtype=np.uint16))
+    with quiet():
+        options = {"tokenizer": scratch / "data" / TOKENIZER, "allow": ["foreign-ids"], "validation": 0}
+        return Path(tinyds.prep(ids, out=scratch / f"random-{tokens}", **options))
 
 
 def sparse_corpus(scratch: Path, samples: int) -> Path:
@@ -59,6 +87,6 @@ def sparse_corpus(scratch: Path, samples: int) -> Path:
 
 
 def train_until(clock: Clock, folder: Path, step: int) -> None:
-    training = {"stop_at_step": step, "output_dir": str(folder / "run")}
+    training = {"stop_at_step": step, "max_steps": 10**7, "output_dir": str(folder / "run")}
     tinyds.train({"data": {"path": str(folder), "seq_len": SEQ_LEN}, "training": training})
     clock.end_turn()

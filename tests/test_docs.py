@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import json
 import os
 import re
 import runpy
@@ -87,6 +88,23 @@ def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkey
             words += [each for each in REDUCED.split() if not any(key in each for key in stated)]
         assert cli(*words)[0] == 0, line
     assert list(Path("runs").glob("*/final"))
+
+
+def test_the_commands_that_clean_data_run_at_reduced_size(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/how-to/clean-data.md"
+    Path("examples").symlink_to(ROOT / "examples")
+    Path("filters.py").write_text(*blocks(page, "python"))
+    item = "Which of these would a careful scientist measure first of all, and why?"
+    write_rows(Path("arc_easy.jsonl"), [{"query": item, "choices": ["mass", "time"], "gold": 0}])
+    Path("my.txt").write_text("\n<|endoftext|>\n".join([*stories(300, 0), "ã" * 40, "Click here. " * 40, item]))
+    smaller = {"spm:4096": "spm:300", "373": "2", "649": "3", "736": "4", "350": "001", "save_steps=25": "save_steps=1"}
+    for line in "".join(blocks(page, "sh")).splitlines():
+        _, *words = shlex.split(re.sub("|".join(smaller), lambda found: smaller[found[0]], line))
+        words = [word for word in words if "num_train_epochs" not in word]
+        assert cli(*words, *REDUCED.split() * (words[0] == "train"))[0] == 0, line
+    removed = json.loads(Path("data/clean/manifest.json").read_text())["removed"]
+    assert [removed[reason] for reason in ("is_mostly_ascii", "is_varied", "contaminated")] == [1, 1, 1]
 
 
 def test_the_manuals_losses_and_schedule_train(stock_model, data, tmp_path):
