@@ -104,7 +104,7 @@ class OutputFolder:
         self._refuse_foreign_files(record, overwrite)
         if record is None or not (self.path / MANIFEST).exists():
             return None
-        changed = [name for name in job if record.job.get(name) != job[name]]
+        changed = [name for name in job | record.job if record.job.get(name) != job.get(name)]
         if not changed:
             manifest = self._manifest_if_intact(record, check_hashes=overwrite)
             if manifest:
