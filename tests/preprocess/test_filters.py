@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import random
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -76,6 +77,9 @@ def test_no_change_to_a_stage_or_to_a_filters_source_is_up_to_date(pack, write, 
     for change in ({"dedup": "near"}, {"dedup": None}, {"filter": None}, {"filter": None, "dedup": None}):
         with pytest.raises(UserError, match="changed since"):
             pack(ROWS, **flags | change)
+    only_filtered = pack(ROWS, filter=flags["filter"]).path
+    with pytest.raises(UserError, match="the curation changed since"):
+        pack(ROWS, out=only_filtered)
     write("limits.py", "LEAST = 2")
     with pytest.raises(UserError, match="the curation changed since"):
         pack(ROWS, **flags)
@@ -104,8 +108,34 @@ def test_a_filters_mistake_is_shown_with_its_record(pack, write):
     source = write("a.jsonl", lines_of([*ROWS[:2], {"body": "unscored"}]))
     with pytest.raises(UserError, match=r"(?s)a.jsonl, line 3: the filter has_a_score failed.*KeyError: 'score'"):
         pack(source, filter=has_a_score)
-    with pytest.raises(UserError, match="it returned a dict"):
-        pack(source, filter=lambda record: record)
+    mistakes = {"a dict": lambda record: record, "a tuple": lambda _: (False, "short"), "exit": lambda _: sys.exit(0)}
+    for cause, mistaken in mistakes.items():
+        with pytest.raises(UserError, match=cause):
+            pack(source, filter=mistaken)
+
+
+def test_each_filter_gets_its_own_helper_as_it_is_now(pack, write):
+    code = "import limits\ndef keep(record):\n    return record['score'] >= limits.LEAST"
+    first, second = (f"{write(name, code)}:keep" for name in ("a/mine.py", "b/mine.py"))
+    everything = f"{write('c/mine.py', 'keep = len')}:keep"
+    write("a/limits.py", "LEAST = 1")
+    assert len(pack(ROWS, filter=[everything, first]).texts()) == 20
+    write("a/limits.py", "LEAST = 2")
+    assert len(pack(ROWS, filter=first).texts()) == 10
+    write("b/limits.py", "LEAST = 1")
+    with pytest.raises(UserError, match=r"imports .*a/limits.py, and another .*b/limits.py"):
+        pack(ROWS, filter=[first, second])
+
+
+def test_a_filter_that_left_nothing_is_run_again_once_its_own_data_is_mended(pack, write, tmp_path):
+    wanted = write("wanted.txt", "")
+    code = write("mine.py", f"def keep(record):\n    return record['text'] in open({str(wanted)!r}).read()")
+    flags = {"filter": f"{code}:keep", "out": tmp_path / "out"}
+    source = write("a.jsonl", ["one", "two"])
+    with pytest.raises(UserError, match="nothing is left"):
+        pack(source, **flags)
+    wanted.write_text("two")
+    assert pack(source, **flags).texts() == ["two"]
 
 
 def test_an_interrupted_scan_goes_on_from_its_finished_files(pack, write, tmp_path):

@@ -146,8 +146,12 @@ def names_code(value: Any) -> bool:
     return isinstance(value, str) and ":" in value
 
 
-def load_code(reference: str, folder: Path | None = None, setting: str = MODEL) -> UserCode:
-    """Run the code that `setting` names as `reference`, which is relative to `folder` or the working directory."""
+def load_code(reference: str, folder: Path | None = None, setting: str = MODEL, adds: bool = False) -> UserCode:
+    """Run the code that `setting` names as `reference`, which is relative to `folder` or the working directory.
+
+    What was imported for that setting before is forgotten, unless this `adds` to it. The last run's files may have had
+    the same names, or may since have changed.
+    """
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise UserError(f"{setting} cannot be {reference}: write FILE.py:NAME, or package.module:NAME.")
@@ -169,6 +173,8 @@ def load_code(reference: str, folder: Path | None = None, setting: str = MODEL) 
         return UserCode(_given[setting, name, _digest(files)], f"{location}:{name}", files, path, root, is_given=True)
     if not is_importable(reference):
         raise UserError(f"{name} was not defined at the top level of a file, so only its own program can build it.")
+    if not adds:
+        _last_imports[setting].close()
     with users_traceback(f"importing {location}"), imports_being_run():
         _being_imported.append(location)
         try:
@@ -277,8 +283,6 @@ def _is_installed(path: Path) -> bool:
 
 
 def _import(location: str, root: Path, is_file: bool, last_import: contextlib.ExitStack) -> types.ModuleType:
-    """Import afresh, because the last run's files may have had the same names, or may since have changed."""
-    last_import.close()
     known = set(sys.modules)
     sys.path.insert(0, str(root))  # it stays, for imports inside the model's methods
     last_import.callback(_forget, root, known)

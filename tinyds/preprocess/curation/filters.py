@@ -1,15 +1,16 @@
 """--filter: the user's own functions, each of which is given a record and says whether to keep it."""
 
+import functools
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tinyds.core.errors import UserError
 from tinyds.core.files import sha256_of
 from tinyds.core.options import option
-from tinyds.core.user_code import definition_of, load_code, users_traceback
+from tinyds.core.user_code import UserCode, definition_of, load_code, users_traceback
 from tinyds.data.manifest import BUILT_IN_REASONS, digest
 from tinyds.preprocess.documents import MAX_RECORD_CHARACTERS, Document
 
@@ -26,12 +27,13 @@ class Filter(NamedTuple):
 
 def load_filters(given: Sequence[str | Keeps], folder: Path) -> list[Filter]:
     """`folder` is the one that relative paths start from."""
+    codes = _imported([each for each in given if isinstance(each, str)], folder)
     filters = []
     taken = set(BUILT_IN_REASONS)
     for number, each in enumerate(given):
         if isinstance(each, str):
             name = each.rpartition(":")[2]
-            keeps, version = _imported(each, folder, number)
+            keeps, version = codes[each].factory, _version_of(codes[each])
         else:
             name = definition_of(each).__name__.strip("<>")
             keeps, version = each, None
@@ -43,14 +45,36 @@ def load_filters(given: Sequence[str | Keeps], folder: Path) -> list[Filter]:
     return filters
 
 
-def _imported(reference: str, folder: Path, number: int) -> tuple[Keeps, str]:
-    # Each stays imported beside the others, since importing one for a setting undoes that setting's last import.
+def _imported(references: list[str], folder: Path) -> dict[str, UserCode]:
+    codes: dict[str, UserCode] = {}
     with _importing:
-        code = load_code(reference, folder, option("filter") + " " * number)
+        for reference in references:
+            codes[reference] = load_code(reference, folder, option("filter"), adds=bool(codes))
+    _check_helpers(codes.values())
+    return codes
+
+
+def _check_helpers(codes: Iterable[UserCode]) -> None:
+    """Python would give the first module of a name to every filter that imports that name."""
+    homes: dict[str, UserCode] = {}
+    for code in codes:
+        for name in code.files.keys() - {code.reference.rpartition(":")[0]}:  # FILE.py itself is imported apart
+            first = homes.setdefault(name, code)
+            if first.files[name] != code.files[name]:
+                raise UserError(f"one filter imports {first.root / name}, and another {code.root / name}. Rename one.")
+
+
+def _version_of(code: UserCode) -> str:
     if code.files:
-        return code.factory, digest({name: source.hex() for name, source in code.files.items()})
+        return digest({name: source.hex() for name, source in code.files.items()})
     installed = getattr(inspect.getmodule(definition_of(code.factory)), "__file__", None)
-    return code.factory, sha256_of(Path(installed)) if installed else ""
+    return _digest_when_imported(installed) if installed else ""
+
+
+@functools.cache
+def _digest_when_imported(file: str) -> str:
+    """A process imports an installed module once, and goes on with that whatever becomes of the file."""
+    return sha256_of(Path(file))
 
 
 class Filtering:
@@ -72,12 +96,19 @@ class Filtering:
         self._length = 0
         for number, each in enumerate(self._filters):
             try:
-                verdict = each.keeps(dict(record))
-                if isinstance(verdict, str | dict):  # which is true, whatever it holds
-                    raise TypeError(f"it returned a {type(verdict).__name__}, and must return True or False")
-                if not verdict:
+                if not _keeps(each, dict(record)):
                     return number
             except Exception:
                 with users_traceback(f"{part.place}: the filter {each.reason}", f" The fields: {', '.join(record)}."):
                     raise
         return None
+
+
+def _keeps(each: Filter, record: dict[str, Any]) -> bool:
+    try:
+        verdict = each.keeps(record)
+    except SystemExit as error:  # which would end prep as if it had finished, or kill a worker
+        raise RuntimeError("it called sys.exit") from error
+    if isinstance(verdict, str | dict | tuple | list):  # such as (False, "too short"), which is true
+        raise TypeError(f"it returned a {type(verdict).__name__}, and must return True or False")
+    return bool(verdict)

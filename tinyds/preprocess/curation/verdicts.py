@@ -124,6 +124,7 @@ class _Judging:
         kept, *removed = counts.tolist()
         listed = ", ".join(f"{n:,} as {reason}" for reason, n in zip(self.reasons[1:], removed, strict=True) if n)
         if sum(removed) and not kept:
+            self._workspace.delete()  # the remedy may be in a file that a filter reads, which makes no new job
             raise UserError(f"nothing is left to train on: every document was removed ({listed}).")
         if sum(removed) > kept:
             total = kept + sum(removed)
