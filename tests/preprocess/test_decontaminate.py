@@ -96,6 +96,16 @@ def test_an_item_that_has_spread_widely_is_no_common_phrase(pack, write):
     assert pack(["Clean.", *texts, *[" ".join(quoted.split()[:14])] * 30], decontaminate=task).texts() == ["Clean."]
 
 
+@pytest.mark.parametrize("words", [9, 16])
+def test_so_is_a_question_on_many_pages_of_quizzes(words, pack, write):
+    rng = random.Random(4)
+    question = prose(rng, words)
+    task = write("task.jsonl", lines_of([{"query": f"Question: {question}", "choices": ["no", "yes"], "gold": 1}]))
+    endings = (" yes", "\nAnswer: yes", "\n(a) no\n(b) yes\nAnswer: B", "\n- no\n- yes")
+    texts = [f"{prose(rng, 5)} {question}{ending}" for ending in endings for _ in range(11)]
+    assert pack(["Clean.", *texts], decontaminate=task).texts() == ["Clean."]
+
+
 def test_an_item_is_found_across_the_parts_of_a_long_document_and_not_across_documents(pack, write, monkeypatch):
     monkeypatch.setattr(text, "PART_LENGTH", 5000)
     monkeypatch.setattr(letters, "WINDOW_CHARACTERS", 3000)

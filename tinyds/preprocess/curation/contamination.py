@@ -6,6 +6,7 @@ digits alone, so their case, spacing and punctuation hide nothing.
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from string import ascii_uppercase
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +34,9 @@ class ItemText(NamedTuple):
 
     text: str
     item: int  # counted through all the tasks
-    is_whole: bool = False  # the question with its right answer
+    is_whole: bool = False  # it has all of the question
     may_be_short: bool = True
+    has_a_choice: bool = False  # after the question, which sets even a short passage apart from a common phrase
 
 
 class PhraseIndex:
@@ -53,7 +55,10 @@ class PhraseIndex:
         self._may_start[_flag_of(self._starts)] = True
 
         counts = np.bincount(self.phrases["passage"], minlength=len(passages))
-        is_telling_whole = np.array([passage.is_whole for passage in passages]) & ~is_short
+        is_telling_whole = [
+            passage.is_whole and (passage.has_a_choice or not short)
+            for passage, short in zip(passages, is_short, strict=True)
+        ]
         self._telling_counts = np.where(is_telling_whole, np.minimum(counts, _TELLING_PHRASES), _TELLING_PHRASES)
         self.items = len(items)
         self.findable_items = len(np.unique(self._item_of_passage[counts > 0]))
@@ -126,10 +131,16 @@ class PhraseSearch(TextWindows):
 def _passages_of(item: TaskItem, number: int) -> Iterator[ItemText]:
     context, answer = item.contexts[item.gold], item.answers[item.gold]
     question = _LABELS.sub("", context)  # which a prompt has, and the item's source may not
+    has_choices = bool(question.strip()) and len(set(item.answers)) > 1
     for each in dict.fromkeys([question, context]):
-        yield ItemText(f"{each} {answer}", number, is_whole=True, may_be_short=each == question)
-    if len(question.split()) < PHRASE_WORDS:  # a longer one's phrases are among those above
-        yield ItemText(question, number)
+        yield ItemText(f"{each} {answer}", number, True, may_be_short=each == question, has_a_choice=has_choices)
+    words = len(question.split())
+    if words < PHRASE_WORDS + _TELLING_PHRASES:  # a longer one has enough phrases among those above
+        yield ItemText(question, number, is_whole=True)
+    if has_choices and FEWEST_WORDS <= words < PHRASE_WORDS:  # as a page of quizzes would go on
+        lettered = " ".join(f"{letter} {choice}" for letter, choice in zip(ascii_uppercase, item.answers, strict=False))
+        for ending in (f"Answer: {answer}", lettered, " ".join(item.answers)):
+            yield ItemText(f"{question} {ending}", number, is_whole=True, has_a_choice=True)
     for other in sorted({*item.contexts, *item.answers} - {context, answer}):
         yield ItemText(other, number, may_be_short=False)
 
