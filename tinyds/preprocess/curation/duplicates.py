@@ -49,7 +49,10 @@ class KeyRange(NamedTuple):
 
 def save_sketches(workspace: Workspace, name: str, likeness: Likeness, sketches: np.ndarray) -> None:
     """Save sketches of the shape (documents, facets, bytes), and their keys in order."""
-    keys = np.ascontiguousarray(sketches[:, 0, : 8 * likeness.keys]).view("<u8").ravel()
+    # The facets take turns in a key, or all the answers to one long prompt would have the same keys.
+    places = np.arange(8 * likeness.keys)
+    by_facet = places % sketches.shape[1] * sketches.shape[2] + places
+    keys = sketches.reshape(len(sketches), -1).take(by_facet, axis=1).view("<u8").ravel()
     order = np.argsort(keys)
     workspace.save(f"{name}.{likeness.reason}.sketches", sketches)
     workspace.save(f"{name}.{likeness.reason}.keys", keys[order])

@@ -43,10 +43,10 @@ def count_facets(settings: PrepSettings) -> int:
 
 
 def facets_of(document: Document, text: str, vocabulary: Vocabulary | None) -> list[str]:
-    """The texts in each of which a near copy must be like its original. Candidates are found by the first.
+    """The texts in each of which a near copy must be like its original.
 
-    A long system message or prompt that conversations share must not make copies of them. So besides the whole `text`,
-    they are compared by their turns, and by their answers alone.
+    A long system message that conversations share, or a long prompt with other answers, must not make copies of them.
+    So besides the whole `text`, they are compared by their turns, and by their answers alone.
     """
     record = document.conversation
     if record is None:
