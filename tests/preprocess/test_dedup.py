@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from support.corpora import jaccard, pieces, prose
+from support.corpora import jaccard, lines_of, pieces, prose
 
 from tinyds import UserError
 from tinyds.preprocess.curation import copy_counter, duplicates, letters, minhash, scan
@@ -120,6 +120,13 @@ def test_conversations_that_share_a_long_part_are_no_copies(pack):
     assert packed.manifest["removed"] == {"duplicate": 2, "near_duplicate": 1}
 
 
+def test_copies_are_found_among_many_answers_to_one_long_prompt(pack):
+    rng = random.Random(9)
+    prompt, answers = prose(rng, 300), [prose(rng, 5) for _ in range(20)]
+    rows = [exchange(prompt, answer) for answer in (*answers, *map(str.upper, answers))]
+    assert pack(rows, chat=True, dedup="near", block_size=4096).manifest["removed"] == {"near_duplicate": 20}
+
+
 def test_pairs_are_copies_only_if_both_their_answers_are(pack):
     rng = random.Random(7)
     prompt, good, bad = prose(rng, 30), prose(rng, 70), prose(rng, 70)
@@ -138,6 +145,20 @@ def test_rows_of_ids_are_compared_as_text_and_a_packed_stream_is_refused(pack, t
     np.save(tmp_path / "ids.npy", np.array([*first.encode(), 256] * 2, np.uint16))
     with pytest.raises(UserError, match="packed already"):
         pack(tmp_path / "ids.npy", dedup="exact")
+
+
+def test_the_first_file_of_a_source_decides_whether_its_rows_of_ids_are_documents(pack, write):
+    def folder(name, *files):
+        paths = [
+            write(f"{name}/{number}.jsonl", lines_of({"input_ids": list(each.encode())} for each in texts))
+            for number, texts in enumerate(files)
+        ]
+        return paths[0].parent
+
+    uneven, even = ["a", "three", "of"], ["one", "two"]
+    assert pack(folder("a", uneven, even), dedup="exact").texts() == uneven + even
+    with pytest.raises(UserError, match="packed already"):
+        pack(folder("b", [], even, uneven), dedup="exact")
 
 
 def test_without_the_flag_the_summary_gives_the_share_of_copies(pack, capsys):

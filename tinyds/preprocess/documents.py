@@ -167,6 +167,7 @@ class ReadContext:
         self.cursor = copy.deepcopy(start) or Cursor()
         self.saved_cursors = SavedCursors(start)
         self.copies = CopyCounter()
+        self.reads_a_group = False  # and so knows nothing of the inputs before those
         self.outlines: dict[Path, Any] = {}  # what a reader has learnt by going through a file. Passes may share it
 
     def refuse(self, name: str, problem: str, way_out: str) -> None:

@@ -145,6 +145,7 @@ class Pipeline:
 
     def documents_of(self, group: InputGroup, context: ReadContext, checks: Sequence[Check] = ()) -> Documents:
         """Yield what the stages leave of some inputs, for a task that reads no others."""
+        context.reads_a_group = True
         if group.limit:
             context.cursor.stages["Limit"] = {"remaining": group.limit}
         documents = self._read_inputs(group.split, group.numbers, context)

@@ -36,6 +36,7 @@ class GroupScan(BaseModel):
     spills: dict[str, int] = {}  # how many documents each has
     units: dict[int, str] = {}  # by input: what its places are counted in, such as lines
     seen: set[str] = set()  # as in the cursor
+    rows_are_documents: dict[str, bool] = {}  # likewise
     limit_left: int | None = None
 
 
@@ -56,14 +57,34 @@ def scan(workers: Workers, groups: list[InputGroup]) -> list[ScannedGroup]:
     training = [group for group in groups if group.split == "train"]
     scanned = []
     documents = 0
+    rows_are_documents: dict[str, bool] = {}
     for group, found in _scans(workers, held_out, training):
+        if group.split == "train":
+            _check_rows_of_ids(found, rows_are_documents)
         first = documents
         spills = []
         for name, count in found.spills.items():
             spills.append(Spill(name, documents, count))
             documents += count
         scanned.append(ScannedGroup(group, first, spills, found))
+    for each in scanned[: len(held_out)]:  # last, as in one pass
+        _check_rows_of_ids(each.found, rows_are_documents)
     return scanned
+
+
+def _check_rows_of_ids(found: GroupScan, so_far: dict[str, bool]) -> None:
+    """The first group that has rows of a source decides for the others."""
+    for source, are_documents in found.rows_are_documents.items():
+        if not so_far.setdefault(source, are_documents):
+            raise _packed_already(source)
+
+
+def _packed_already(name: str) -> UserError:
+    return UserError(
+        f"{name} holds ids that are packed already, whose documents cannot be curated or shared among workers. Give "
+        f"its text, or leave out {option('dedup')}, {option('filter')}, {option('decontaminate')} and "
+        f"{option('scheduler')}."
+    )
 
 
 def _scans(
@@ -92,11 +113,7 @@ def scan_group(site: Worksite, group: InputGroup) -> GroupScan:
 
     for part in site.pipeline.documents_of(group, context):
         if part.packed:
-            raise UserError(
-                f"{part.place.name} holds ids that are packed already, whose documents cannot be curated or shared "
-                f"among workers. Give its text, or leave out {option('dedup')}, {option('filter')}, "
-                f"{option('decontaminate')} and {option('scheduler')}."
-            )
+            raise _packed_already(part.place.name)
         scanner.add(part, context.cursor.input)
         found.units[context.cursor.input] = part.place.unit
         if part.last and scanner.documents == SPILL_DOCUMENTS:
@@ -105,6 +122,7 @@ def scan_group(site: Worksite, group: InputGroup) -> GroupScan:
     if scanner.documents:
         spill()
     found.seen = context.cursor.seen
+    found.rows_are_documents = context.cursor.rows_are_documents
     found.limit_left = context.cursor.stages.get("Limit", {}).get("remaining")
     return found
 

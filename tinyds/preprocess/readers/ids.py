@@ -41,8 +41,12 @@ def read_id_rows(source: str, records: Iterator[Record], column: str, context: R
     any_padded = any(padded for _, padded in head)
     # A source's first file decides for the others, since a small split may happen to have no short row.
     documents = context.cursor.rows_are_documents.setdefault(source, uneven or any_padded)
-    kind = "documents, and each ends with one EOS" if documents else "already packed, and get no EOS"
-    context.observer.note(f"the rows of {source} are {kind}.")
+    if documents:
+        context.observer.note(f"the rows of {source} are documents, and each ends with one EOS.")
+    elif context.reads_a_group:  # which may lack that file. If that is packed too, the scan refuses the source
+        documents = True
+    else:
+        context.observer.note(f"the rows of {source} are already packed, and get no EOS.")
     for row, padded in itertools.chain(head, rows):
         row.packed = not (documents or padded)
         yield row
