@@ -1,5 +1,6 @@
 """--scheduler gives the bytes of one machine, on a real Dask cluster."""
 
+import os
 import random
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from support.jobs import ROOT, TIMEOUT, free_port
 
 import tinyds
 from tinyds import TinydsError, UserError
+from tinyds.preprocess import display
 from tinyds.preprocess.cluster import client
 
 SMALL_SIZES = {
@@ -148,6 +150,42 @@ def test_a_scheduler_that_does_not_answer_is_named(pack, write, monkeypatch):
     monkeypatch.setattr(client, "CONNECT_SECONDS", 0.2)
     with pytest.raises(UserError, match=r"no Dask scheduler answers at tcp://127\.0\.0\.1"):
         pack(write("a.jsonl", ["a"]), scheduler=f"tcp://127.0.0.1:{free_port()}")
+    for address in ("", "http://127.0.0.1:1/status"):
+        with pytest.raises(UserError, match="the address that `dask scheduler` prints"):
+            pack(write("a.jsonl", ["a"]), scheduler=address)
+
+
+@pytest.mark.slow
+def test_a_worker_that_still_runs_an_installed_filters_old_source_is_named(own_cluster, write, tmp_path):
+    module = write("site-packages/quality.py", "def keep(record):\n    return True")
+    own_cluster.add_workers({"PYTHONPATH": str(module.parent)})
+    source = write("a.txt", "A story.\nAnother.\n")
+    words = ["prep", source, "--tokenizer=bpe:260", "--filter=quality:keep", "--scheduler", own_cluster.address]
+
+    def prep(out):
+        command = [sys.executable, "-m", "tinyds", *words, "--out", tmp_path / out]
+        environment = os.environ | {"PYTHONPATH": str(module.parent)}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
+
+    assert prep("first").returncode == 0
+    module.write_text("def keep(record):\n    return len(record) > 0")
+    assert "its source of the filter keep is not prep's" in prep("second").stderr
+
+
+@pytest.mark.slow
+def test_prep_says_when_no_worker_is_left_and_goes_on_with_a_new_one(pack, own_cluster, write, tmp_path, monkeypatch):
+    def dies_once(record):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return True
+
+    warnings = []
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(display, "warn", lambda text: (warnings.append(text), own_cluster.add_workers({})))
+    own_cluster.add_workers({})
+    assert pack(write("a.jsonl", ["a"]), filter=dies_once, scheduler=own_cluster.address).texts() == ["a"]
+    assert warnings == ["the cluster has no worker left. Prep goes on when one joins."]
 
 
 def test_a_worker_that_cannot_see_the_files_is_named(pack, cluster, write, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ from tinyds.preprocess.sources import InputFinder
 from tinyds.preprocess.stages import BEFORE_CURATION, FROM_CURATION
 from tinyds.preprocess.stages.curate import Curate
 from tinyds.preprocess.workers import Workers, Worksite
-from tinyds.preprocess.workspace import Workspace
+from tinyds.preprocess.workspace import WORKSPACES, Workspace
 from tinyds.storage.mirror import with_content
 from tinyds.storage.stamps import recorded_etag
 from tinyds.storage.urls import url_of
@@ -167,9 +167,10 @@ class _Curation:
 def _check_for_a_cluster(inputs: dict[str, list[Input]]) -> None:
     if not importlib.util.find_spec("distributed"):
         raise UserError(f"{option('scheduler')} needs Dask. Run: pip install 'tinyds[cluster]'")
-    for item in (item for items in inputs.values() for item in items if item.size is None):
+    others = [item.name for items in inputs.values() for item in items if item.size is None]
+    if others:
         raise UserError(
-            f"{option('scheduler')} shares files among the workers, and {item.name} is not one. Save it as files, on "
+            f"{option('scheduler')} shares files among the workers, and {others[0]} is not one. Save it as files, on "
             "a shared disk or in a bucket. For a Hub dataset, `hf download NAME --repo-type dataset` does that."
         )
 
@@ -248,6 +249,8 @@ def _explaining_failures(folder: OutputFolder, observer: Observer) -> Iterator[N
     except KeyboardInterrupt:
         if folder.can_resume():
             observer.note("interrupted. The finished shards are kept: run the same command to carry on from them.")
+        elif (folder.path / WORKSPACES).exists():
+            observer.note("interrupted. The work on the finished files is kept: run the same command to carry on.")
         raise
     except OSError as error:
         raise explained(error) from error

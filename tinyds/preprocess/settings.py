@@ -149,6 +149,13 @@ class PrepSettings(BaseModel):
     def _one_or_several(cls, value: Any) -> list[Any]:
         return [_path_as_text(each) for each in _as_list(value)]
 
+    @field_validator("scheduler")
+    @classmethod
+    def _not_a_dashboard(cls, value: str | None) -> str | None:
+        if value is not None and (not value.strip() or value.startswith(("http:", "https:"))):
+            raise ValueError("it must be the address that `dask scheduler` prints, such as tcp://HOST:8786")
+        return value
+
     @field_validator("filter")
     @classmethod
     def _not_too_many(cls, value: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from tinyds.preprocess.documents import groups_of
 from tinyds.preprocess.workers import Argument, Result, Workers, Worksite
 
 CONNECT_SECONDS = 10
+PATIENCE_SECONDS = 10  # after so long with no result, the client looks whether any worker is left
 _TASKS_AHEAD = 20_000  # of the one that is awaited
 _RESUMES = "What is finished is kept, and the same command goes on from there"
 
@@ -107,7 +108,7 @@ class DaskWorkers(Workers):
 
     def _result_of(self, future: distributed.Future) -> Any:
         with _explaining_losses():
-            answer = future.result()
+            answer = self._awaited(future)
         if isinstance(answer, str):
             raise UserError(
                 f"{answer}, and prep has {self._version}. Install the same on all, and restart the workers."
@@ -116,6 +117,15 @@ class DaskWorkers(Workers):
         if isinstance(result, TinydsError):
             raise result
         return result
+
+    def _awaited(self, future: distributed.Future) -> Any:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                future.exception(timeout=PATIENCE_SECONDS)
+                break
+            if not self._client.nthreads():
+                self.site.pipeline.observer.warn("the cluster has no worker left. Prep goes on when one joins.")
+        return future.result()
 
 
 @contextlib.contextmanager

@@ -57,12 +57,8 @@ class GroupEncoding(BaseModel):
     needs_template: bool
 
 
-def _set_up_encoding(orders: EncodingOrders) -> EncodingOrders:
-    return orders
-
-
 def encode_group(site: Worksite, task: EncodingTask) -> GroupEncoding:
-    orders: EncodingOrders = task.orders.opened(_set_up_encoding)
+    orders: EncodingOrders = task.orders.opened()
     encoder, recorder = orders.encoder, site.pipeline.observer
     assert isinstance(recorder, Recorder)
     recorder.clear()

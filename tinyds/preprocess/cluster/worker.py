@@ -52,24 +52,27 @@ class Parcel(NamedTuple):
     """A large value that many tasks need. It goes by way of the workspace, where it outlives any worker."""
 
     workspace: Workspace
-    name: str
+    kind: str
     sha256: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.sha256[:16]}"
 
     @classmethod
     def of(cls, value: Any, workspace: Workspace) -> "Parcel":
         content = cloudpickle.dumps(value) + uuid.uuid4().bytes  # so no worker reuses what it set up for another prep
-        sha256 = hashlib.sha256(content).hexdigest()
-        name = f"{type(value).__name__}-{sha256[:16]}"
-        with workspace.writing(name) as file:
+        parcel = cls(workspace, type(value).__name__, hashlib.sha256(content).hexdigest())
+        with workspace.writing(parcel.name) as file:
             file.write(content)
-        return cls(workspace, name, sha256)
+        return parcel
 
-    def opened(self, set_up: Callable[[Any], Any]) -> Any:
-        """What `set_up` makes of the value. This thread keeps that until it is given another parcel for it."""
-        parcel, result = getattr(_loaded, set_up.__name__, (None, None))
-        if parcel != self.sha256:
+    def opened(self, set_up: Callable[[Any], Any] = lambda value: value) -> Any:
+        """What `set_up` makes of the value. This thread keeps that until it opens another parcel of the kind."""
+        sha256, result = getattr(_loaded, self.kind, (None, None))
+        if sha256 != self.sha256:
             result = set_up(self._value())
-            setattr(_loaded, set_up.__name__, (self.sha256, result))
+            setattr(_loaded, self.kind, (self.sha256, result))
         return result
 
     def _value(self) -> Any:
@@ -158,7 +161,7 @@ def _set_up_job(job: JobDescription) -> Worksite:
     filters = load_filters(job.settings.filter, job.working_directory)
     for each, version in zip(filters, job.filter_versions, strict=True):
         if each.version != version:
-            raise UserError(f"its source of the filter {each.reason} is not prep's. Run the same command again.")
+            raise UserError(f"its source of the filter {each.reason} is not prep's. Install the same, and restart it.")
     inputs = {split: [Input(file.name, file.read, file.size) for file in files] for split, files in job.files.items()}
     reader = Pipeline(inputs, job.settings, Recorder(job.settings.allow), job.vocabulary)
     return Worksite(reader.followed_by(BEFORE_CURATION), Criteria(filters, job.phrases), job.workspace)
