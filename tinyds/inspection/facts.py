@@ -21,6 +21,7 @@ from tinyds.runs.stored import fetch_saved
 from tinyds.storage.bucket import Bucket
 from tinyds.storage.urls import location_of, storage_url
 from tinyds.sweeps.folder import LOG, SweepFolder
+from tinyds.tokenization.byte_level import without_cut_characters
 from tinyds.tokenization.chat.marks import decoded_conversations
 
 
@@ -110,7 +111,7 @@ def _decoded_blocks(folder: PackedFolder, blocks: int) -> list[list[Any]]:
         return [decoded_conversations(stream.read(start, start + size), tokenizer) for start in starts]
     decoded = []
     for start in starts:
-        ids = stream.read(start, start + size).tolist()
+        ids = without_cut_characters(stream.read(start, start + size).tolist(), tokenizer)
         ends = [-1, *(at for at, token in enumerate(ids) if token == folder.manifest.eos_id), len(ids)]
         decoded.append([tokenizer.decode(ids[after + 1 : end]) for after, end in itertools.pairwise(ends)])
     return decoded

@@ -22,6 +22,7 @@ from tinyds.preprocess.curation.copy_counter import CopyCounter
 from tinyds.preprocess.job import PrepResult
 from tinyds.storage.mirror import fetch_file
 from tinyds.storage.urls import url_of
+from tinyds.tokenization.byte_level import without_cut_characters
 from tinyds.tokenization.chat.marks import SCORED_MARKS, SIDES, decoded_conversations, with_scored_text_marked
 
 _SECONDS_BETWEEN_LINES = 10
@@ -171,7 +172,8 @@ def _excerpts(folder: Path, manifest: Manifest) -> dict[str, str]:
     shard = np.load(path, mmap_mode="r")
     tokenizer = Tokenizer.from_str((folder / TOKENIZER / "tokenizer.json").read_text(encoding="utf-8"))
     if not isinstance(manifest, ChatManifest):
-        text = tokenizer.decode(shard[: 4 * _EXCERPT_CHARACTERS].tolist(), skip_special_tokens=False)
+        ids = without_cut_characters(shard[: 4 * _EXCERPT_CHARACTERS].tolist(), tokenizer)
+        text = tokenizer.decode(ids, skip_special_tokens=False)
         return {"excerpt": text if len(text) <= _EXCERPT_CHARACTERS else f"{text[:_EXCERPT_CHARACTERS]}..."}
 
     labels = SIDES if isinstance(manifest, PairManifest) else ("excerpt",)

@@ -1,5 +1,6 @@
 """Byte-level BPE pipelines, and minbpe's .model files, which are one of them."""
 
+import codecs
 import functools
 import re
 from typing import Any
@@ -67,3 +68,21 @@ def bytes_of_token(name: str) -> bytes:
 @functools.cache
 def _bytes_by_character() -> dict[int, int]:
     return {ord(character): byte for byte, character in enumerate(_byte_characters())}
+
+
+def byte_of_fallback(name: str) -> bytes:
+    """The byte that a token such as <0xE3> stands for. Any other token gives none."""
+    return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else b""
+
+
+def without_cut_characters(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Drop the bytes of a character that is cut at either end. Decoding would lose their whole run of bytes."""
+
+    def bytes_of(some: list[int]) -> bytes:
+        return b"".join(byte_of_fallback(tokenizer.id_to_token(each) or "") or b" " for each in some)
+
+    cut_at_start = len(ids[:3]) - len(bytes_of(ids[:3]).lstrip(bytes(range(0x80, 0xC0))))
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(bytes_of(ids[-3:]))
+    cut_at_end, _ = decoder.getstate()
+    return ids[cut_at_start : len(ids) - len(cut_at_end)]
