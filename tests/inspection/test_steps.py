@@ -20,6 +20,7 @@ from tinyds.data.packed import PackedFolder
 from tinyds.engines.base import Engine
 from tinyds.inspection import search
 from tinyds.inspection.facts import decoder_of
+from tinyds.inspection.steps import TracedRun
 from tinyds.preprocess.display import packing_progress
 
 QUICK = {"per_device_train_batch_size": ..., "sample_prompts": [], "eval_steps": 0, "save_steps": 0}
@@ -137,6 +138,39 @@ def test_a_text_is_found_however_it_was_tokenized(kind, tmp_path):
         assert not windows_with("Quickone") and not windows_with("猫 hid")
 
 
+def test_a_text_that_the_tokenizer_does_not_know_is_refused(tmp_path):
+    tokenizer = Tokenizer.from_file(str(word_pieces(tmp_path / "pieces.json", stories(40, 0))))
+    for text, cause in (("the ЖЖ", r"into \[UNK\]"), ("caf\udce9", "not UTF-8")):
+        with pytest.raises(tinyds.UserError, match=cause):
+            search.TextSearch(tokenizer, text)
+
+
+def test_a_sample_that_is_cut_inside_a_character_loses_only_that(tmp_path, inspected, capsys):
+    tokenizer = tinyds.prep(stories(40, 0), tokenizer="spm:300", out=tmp_path / "english") / "tokenizer"
+    text = "吾輩は猫である。名前はまだ無い🐈é" * 40
+    packed = tinyds.prep([text], tokenizer=tokenizer, validation=0, block_size=32, out=tmp_path / "data")
+    assert "\ufffd" not in capsys.readouterr().out
+    run = tinyds.train(settings(packed, tmp_path / "run", **QUICK, max_steps=1)).run
+    shown = [sample["text"] for sample in inspected(run, "--step", 1)["samples"]]
+    shown += [block[0] for block in inspected(packed, "--blocks", 9)["decoded_blocks"]]
+    assert all(len(each) >= 8 and each in text for each in shown)
+
+
+def test_a_branch_is_searched_without_its_parents_data_and_ranked_by_its_parents_checkpoints(
+    data, other_data, tmp_path, cli, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(other_data, "old")
+    tinyds.train(settings(Path("old"), Path("parent"), **QUICK | {"save_steps": 2}, max_steps=4))
+    branch = {"resume_from_checkpoint": checkpoint(Path("parent"), 4), "max_steps": 6}
+    run = tinyds.train(settings(data, tmp_path / "branch", **QUICK, **branch)).run
+    shutil.rmtree("old")
+    monkeypatch.chdir(run)
+    status, output, errors = cli("inspect", run, "--find", "the", "--json")
+    assert (status, json.loads(output)["steps"]) == (0, [5, 6]) and "only this branch's own steps" in errors
+    assert TracedRun.at(run).model_for(4) == (str(checkpoint(tmp_path / "parent", 2)), 2)
+
+
 def test_conversations_are_shown_and_found_without_their_padding(data, tmp_path, inspected, cli):
     chats = conversations(20, 0)
     chats[7][-1]["content"] = "Xylophone."
@@ -158,6 +192,7 @@ def test_samples_are_ranked_by_the_newest_checkpoint_that_has_not_seen_them(mask
     batches = trained_batches(settings(data, run, **QUICK | {"save_steps": 2, "data.mask_documents": masked}))
     ranked = inspected(run, "--step", 6, "--rank")
     assert ranked["ranked_by"] == str(checkpoint(run, 4))
+    assert TracedRun.at(run / "final").model_for(6) == (str(run / "final"), 8)
     model = AutoModelForCausalLM.from_pretrained(checkpoint(run, 4))
     loss_of = reference.document_by_document(model.config.eos_token_id) if masked else reference.stock_loss
     expected = {row: loss_of(model, torch.tensor([ids])).item() for row, ids in enumerate(batches[6])}

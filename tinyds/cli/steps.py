@@ -24,7 +24,7 @@ def show_step(path: Path, args: argparse.Namespace) -> None:
     if args.rank:
         from tinyds.api import ranks_joined
 
-        facts["ranked_by"] = traced.checkpoint_for(args.step)
+        facts["ranked_by"], facts["ranked_at_step"] = traced.model_for(args.step)
         with ranks_joined() as world:
             from tinyds.evaluation.saved_model import losses_of_samples
 
@@ -54,6 +54,8 @@ def _print_step(facts: dict[str, Any]) -> None:
         console.say("The run has not logged or saved that step yet.")
     if "ranked_by" in facts:
         console.say(f"The highest loss comes first: the mean cross-entropy, under {facts['ranked_by']}.")
+        if facts["ranked_at_step"] >= facts["step"] and not facts["left_out"]:
+            console.say("That model has already trained on these samples.")
     for sample in facts["samples"]:
         loss = f", loss {sample['loss']:.3f}" if "loss" in sample else ""
         console.say(f"\nsample {sample['row']}: {sample['source']}, from token {sample['first_token']:,}{loss}", "bold")
@@ -68,13 +70,13 @@ def show_steps_with_text(path: Path, args: argparse.Namespace) -> None:
     if args.json:
         options.print_json(facts)
         return
-    so_far = f"up to step {facts['up_to_step']:,}"
+    so_far = f"from step {facts['from_step']:,} to {facts['up_to_step']:,}"
     if steps := facts["steps"]:
         console.say(f"{counted(len(steps), 'step')} trained on that text, {so_far}: {_listed(steps)}")
     elif facts["in_the_data"]:
         console.say(f"That text is in the training data, but no step has trained on it, {so_far}.")
     else:
-        console.say("That text is not in the training data. Letter case and spacing count.")
+        console.say("That text is not in the training split, with that very spelling and spacing.")
     if facts["left_out_steps"]:
         console.say(f"These steps had it too, and were left out: {_listed(facts['left_out_steps'])}")
 

@@ -77,7 +77,7 @@ def own_era(record: DataRecord) -> DataEra:
 def all_eras(record: DataRecord) -> list[DataEra]:
     """Those of the runs that it is a branch of, oldest first, and then its own. Those runs' folders are not needed."""
     own = own_era(record)
-    has_kept_its_data = not record.position.sources
+    has_kept_its_data = not record.position.sources  # a position lists sources only once they have changed
     eras: list[DataEra] = []
     for ancestor in record.lineage:
         sources = own.sources if has_kept_its_data else _open(ancestor.data, record)
@@ -89,7 +89,7 @@ def all_eras(record: DataRecord) -> list[DataEra]:
         names = ", ".join(dict.fromkeys(source.name for era in eras for source in era.sources))
         raise UserError(
             f"the steps up to {own.position.step:,} were those of the run that this is a branch of, and their data "
-            f"({names}) has been packed again since. Pack the same text with the same settings there."
+            f"({names}) has been packed again since, so they cannot be traced."
         )
     return [*eras, own]
 

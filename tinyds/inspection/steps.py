@@ -12,10 +12,11 @@ from tinyds.inspection.facts import decoder_of
 from tinyds.inspection.history import DataEra, DataSource, all_eras, own_era
 from tinyds.runs.checkpoint import STATE, Checkpoint
 from tinyds.runs.data_record import DataRecord
-from tinyds.runs.directory import newest_before
+from tinyds.runs.directory import CheckpointDirectory, newest_before
 from tinyds.runs.locate import run_of
 from tinyds.runs.run_folder import RunFolder
 from tinyds.storage.urls import is_storage_url, location_of
+from tinyds.tokenization.byte_level import without_cut_characters
 from tinyds.tokenization.chat import marks
 
 
@@ -52,21 +53,35 @@ class TracedRun:
             return own_era(self.record)
         return next(era for era in all_eras(self.record) if step <= era.last_step)
 
-    def checkpoint_for(self, step: int) -> str:
-        """The checkpoint that was named. Else the newest that has not trained on the step, or else the oldest."""
+    def model_for(self, step: int) -> tuple[str, int]:
+        """Where a model is, and its step: the one that was named, else the newest before `step`, else the oldest."""
         if (self.path / STATE).is_file() or self.run is None:
-            return location_of(self.path)
-        places = {
-            ancestor.step: ancestor.checkpoint
-            for ancestor in self.record.lineage
-            if is_storage_url(ancestor.checkpoint) or Path(ancestor.checkpoint, STATE).is_file()
-        }
-        places |= {saved: location_of(self.run.checkpoints.at(saved).path) for saved in self.run.checkpoints.steps()}
-        if not places and self.run.finished_at():
-            return location_of(self.run.final)
+            return location_of(self.path), self.step
+        places = self._inherited_checkpoints() | _by_step(self.run.checkpoints)
+        finished_at = self.run.finished_at()
+        if finished_at and (not places or self.path.resolve() == self.run.final.resolve()):
+            return location_of(self.run.final), finished_at
         if not places:
             raise UserError(f"{self.path} has no checkpoint yet, so its samples cannot be ranked. Leave out --rank.")
-        return places[newest_before(list(places), step) or min(places)]
+        chosen = newest_before(list(places), step) or min(places)
+        return places[chosen], chosen
+
+    def _inherited_checkpoints(self) -> dict[int, str]:
+        """Each one that it is a branch of, and the earlier ones beside that."""
+        places = {}
+        for ancestor in self.record.lineage:
+            path = Path(self.record.working_directory, ancestor.checkpoint)
+            if is_storage_url(ancestor.checkpoint):
+                places[ancestor.step] = ancestor.checkpoint
+            elif (path / STATE).is_file():
+                beside_it = _by_step(CheckpointDirectory(path.parent)) if run_of(str(path)) else {}
+                places |= {step: place for step, place in beside_it.items() if step < ancestor.step}
+                places[ancestor.step] = location_of(path)
+        return places
+
+
+def _by_step(checkpoints: CheckpointDirectory) -> dict[int, str]:
+    return {step: location_of(checkpoints.at(step).path) for step in checkpoints.steps()}
 
 
 def samples_of(era: DataEra, step: int) -> list[Sample]:
@@ -83,11 +98,11 @@ def describe_step(traced: TracedRun, era: DataEra, step: int, samples: list[Samp
         facts: dict[str, Any] = {"row": row, "source": source.name, "first_token": window * era.seq_len}
         if folder.is_chat:
             conversations = marks.decoded_conversations(tokens[: era.seq_len], decoder)
-            ids = marks.ids_of(np.concatenate(marks.conversations_in(tokens[: era.seq_len])))
+            ids = marks.ids_of(np.concatenate(marks.conversations_in(tokens[: era.seq_len]))).tolist()
             facts |= {"conversations": conversations, "pairs": folder.has_pairs}
         else:
-            ids = tokens
-        described.append(facts | {"text": decoder.decode(ids.tolist(), skip_special_tokens=False)})
+            ids = without_cut_characters(tokens.tolist(), decoder)
+        described.append(facts | {"text": decoder.decode(ids, skip_special_tokens=False)})
     return {
         "path": str(traced.path),
         "step": step,
@@ -101,7 +116,11 @@ def find_text(traced: TracedRun, text: str, observer: Observer) -> dict[str, Any
     """The steps so far that had the text in their batch. Those that made no update are listed apart."""
     from tinyds.inspection.search import TextSearch
 
-    eras = all_eras(traced.record)
+    eras = [own_era(traced.record)]
+    try:
+        eras = all_eras(traced.record)
+    except UserError as error:
+        observer.warn(f"only this branch's own steps are searched: {error}")
     # A source that several eras cut alike is searched once.
     uses: dict[tuple[str, int], list[tuple[DataEra, int]]] = {}
     for era in eras:
@@ -116,11 +135,12 @@ def find_text(traced: TracedRun, text: str, observer: Observer) -> dict[str, Any
         search = TextSearch(decoder_of(source.stream.folder), text)
         for window in search.windows_in(source.stream, era.seq_len, observer):
             is_in_the_data = True
-            for each, its_number in its_uses:
+            for each, its_number in its_uses if window < source.stream.samples(era.seq_len) else ():
                 steps.update(each.steps_with(its_number, window, traced.step))
     left_out = steps.intersection(traced.record.left_out_steps)
     return {
         "path": str(traced.path),
+        "from_step": eras[0].position.step + 1,
         "up_to_step": traced.step,
         "in_the_data": is_in_the_data,
         "steps": sorted(steps - left_out),
