@@ -77,8 +77,7 @@ def test_a_divergence_is_named_and_its_command_recovers(save_steps, limit, data,
 
     assert f"tinyds inspect '{run}' --step 17 --rank\n" in errors
     assert cli(*suggested_arguments(errors, skips=True))[0] == 0
-    assert len(curve(tmp_path / "my run-retry")) == 13
-    shutil.rmtree(tmp_path / "my run-retry")
+    assert len(curve(*tmp_path.glob("my run-without-*"))) == 13
 
     status, output, errors = cli(*suggested_arguments(errors))
     tinyds.train(settings(data, tmp_path / "calm", **common))

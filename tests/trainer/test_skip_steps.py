@@ -2,15 +2,17 @@
 
 import json
 import random
+import re
 import shlex
 
 import pytest
 from pytest import approx
 from support import reference
 from support.cases import slow
-from support.runs import checkpoint, curve, rows, saved_steps, settings, start, stories, words
+from support.runs import checkpoint, curve, saved_steps, settings, start, stories, words
 
 import tinyds
+from tinyds.runs.divergence import LossWatch
 from tinyds.runs.spikes import SpikeWatch
 
 
@@ -22,7 +24,7 @@ def test_those_steps_make_no_update_and_move_no_sample(first, second, stock_mode
     start(data, tmp_path, second, **chosen).succeed()
     figures, model = reference.plain_loop(stock_model, data, skip_steps=skipped)
     assert curve(tmp_path) == approx(figures["train/loss"], rel=1e-4)
-    assert [row["step"] for row in rows(tmp_path) if "train/left_out" in row] == skipped
+    assert curve(tmp_path, "train/left_out_steps") == [1, 2, 2, 2, 3, 3, 3, 4]
     expected = reference.split_loss(model, reference.tokens_of(data, "validation"), 32)
     assert curve(tmp_path, "eval/loss")[-1] == approx(expected, rel=1e-4)
 
@@ -52,6 +54,27 @@ def test_a_spike_is_named_and_noise_or_a_lasting_shift_is_none(noise):
     assert spikes_in(losses) == [[500], [2000, 2001]]
 
 
+def test_a_divergence_starts_at_its_first_bad_step_though_later_ones_were_left_out():
+    watch = LossWatch()
+    for step in (*range(1, 33), 35, 36):
+        watch.observe(step, 4.0 if step < 32 else 80.0)
+    assert watch.divergence.step == 32
+
+
+def test_a_retry_leaves_out_every_spike_since_its_checkpoint_up_to_the_runs_end(data, tmp_path, capsys):
+    observe = SpikeWatch.observe
+
+    def with_spikes(watch, step, loss):
+        return observe(watch, step, 9.0 if step in (12, 17, 19) else 4.0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SpikeWatch, "observe", with_spikes)
+        tinyds.train(settings(data, tmp_path / "run", max_steps=20, save_steps=15, skip_steps=[20, 30]))
+    errors = capsys.readouterr().err
+    retries = re.findall(r"run-without-(\d+) 'training.skip_steps=.(.*?), 20, 30.'", errors)
+    assert retries == [("12", "12"), ("17", "17"), ("19", "17, 19")] and "has 30, and the run ends at step 20" in errors
+
+
 def test_planted_junk_is_reported_found_left_out_and_cleaned_by_the_printed_commands(data, tmp_path, cli):
     draw = random.Random(0)
     texts = stories(220, 0)
@@ -69,8 +92,9 @@ def test_planted_junk_is_reported_found_left_out_and_cleaned_by_the_printed_comm
     worst = json.loads(cli(*shlex.split(look)[1:], "--json")[1])["samples"][0]
     assert worst["text"][10:20] in texts[200] and (step - 1) // 5 * 5 in saved_steps(run)
     assert cli(*shlex.split(retry)[1:])[0] == 0
-    found = json.loads(cli("inspect", f"{run}-retry", "--find", texts[200], "--json")[1])
-    assert found["left_out_steps"] == [step] and found["steps"] == sorted(set(junk_steps) - {step})
+    found = json.loads(cli("inspect", f"{run}-without-{step}", "--find", texts[200], "--json")[1])
+    left_out = found["left_out_steps"]
+    assert step in left_out and found["steps"] == sorted(set(junk_steps) - set(left_out))
 
     clean = tinyds.prep(texts, out=tmp_path / "clean", filter=lambda record: "#" not in record["text"], **flags)
     tinyds.export(tinyds.train(settings(clean, tmp_path / "again", max_steps=1)).run, tmp_path / "model")

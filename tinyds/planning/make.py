@@ -110,6 +110,8 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     warnings += zero_warnings + _batch_warnings(config, batch, kept_batch, start)
 
     steps = _lengths(training, budget, batch, seq_len, start)["max_steps"]
+    if beyond := [step for step in training.skip_steps if step > steps]:
+        warnings.append(f"training.skip_steps has {beyond[0]}, and the run ends at step {steps}.")
     config = recipe.with_rates(config, steps, batch.size * seq_len, width)
     derived: dict[str, Any] = {"engine": engine, "precision": precision, "torch_compile": compiled}
     derived |= batch.as_settings() | _layout_settings(layout, training, machine)

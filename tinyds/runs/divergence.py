@@ -36,6 +36,7 @@ class LossWatch(BaseModel):
     noise: float = 0.0  # the mean change between two steps
     good_in_a_row: int = 0
     bad_in_a_row: int = 0
+    first_bad_step: int = 0  # of those. Steps that were left out may lie between them
     last_good_step: int = 0  # its loss vouches for every earlier step's weights, but not for its own update
     divergence: Divergence | None = None  # the latest
     is_in_the_log: bool = False  # whether all this is still to be worked out from the logged losses
@@ -66,12 +67,14 @@ class LossWatch(BaseModel):
         is_bad = not rise < margin
         self.good_in_a_row = self.good_in_a_row + 1 if is_good else 0
         self.bad_in_a_row = self.bad_in_a_row + 1 if is_bad else 0
+        if self.bad_in_a_row == 1:
+            self.first_bad_step = step
 
         if self.divergence and self.has_diverged:
             has_learnt = loss < uniform_loss - _LEAST_RISE / 4
             self.divergence.recovered = self.good_in_a_row >= _PATIENCE and has_learnt
         elif self.bad_in_a_row >= _PATIENCE:
-            first = step - self.bad_in_a_row + 1
+            first = self.first_bad_step or step - self.bad_in_a_row + 1  # which an older checkpoint does not have
             self.divergence = Divergence(
                 step=first, last_good_step=self.last_good_step, loss_before=self.lowest_average
             )

@@ -12,7 +12,7 @@ _RECENT_STEPS = 40  # which give the usual change
 _LEVEL_STEPS = 5  # which give the level. It falls quickly at first
 _LONGEST = 10  # steps. A loss that stays up for longer has shifted, or diverged
 _SPIKES_LISTED = 20
-_SPIKES_UNDOABLE = 3  # for so many, the checkpoint before is never pruned
+_SPIKES_UNDOABLE = 3  # for so many of the highest, the checkpoint before is kept
 
 
 class Spike(BaseModel):

@@ -19,7 +19,6 @@ from tinyds.tracking.tensorboard import TensorBoardLog
 from tinyds.tracking.trackers.process import Trackers
 
 Log = TypeVar("Log")
-LEFT_OUT = "train/left_out"  # 1 for a step that is one of training.skip_steps
 
 
 class GuardedLog(Generic[Log]):
@@ -98,7 +97,7 @@ class LeaderReport(Report):
         if (skipped := scalars["train/skipped_steps"]) > self._skipped:
             console.warn(f"step {step}: {skipped:.0f} step(s) skipped so far, for gradients that were not finite.")
             self._skipped = skipped
-        absent = "no" if LEFT_OUT in scalars else "no finite"
+        absent = "no finite" if skipped else "no"  # as for a step that is left out
         parts = [
             f"loss {scalars['train/loss']:.4f}" if "train/loss" in scalars else f"{absent} loss",
             *reward_figures(scalars, "train/"),

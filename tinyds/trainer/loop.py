@@ -13,7 +13,7 @@ from tinyds.runs.directory import is_new_best
 from tinyds.runs.state import Base
 from tinyds.runs.writer import CheckpointWriter
 from tinyds.tracking.callbacks import Callbacks
-from tinyds.tracking.report import LEFT_OUT, Report
+from tinyds.tracking.report import Report
 from tinyds.trainer.evaluator import Evaluator
 from tinyds.trainer.meter import Meter
 from tinyds.trainer.profiling import Profiler
@@ -51,6 +51,7 @@ class Loop:
             heartbeat.reach(f"in step {step}", Phase.STARTING if step == first_step else Phase.STEPPING)
             with self.profiler.watching(step):
                 result = self.leave_out(step) if plan.leaves_out(step) else self.take(step)
+            self.watch_for_spikes(step, result.reading)
             stop = self.stop_flags.outcome(step, result.reading.stop_flag)
             if plan.logs_at(step):
                 scalars = meter.scalars()
@@ -78,28 +79,27 @@ class Loop:
         result = self.engine.train_step(step, batch, self.plan.schedule.learning_rate_at(step), readout)
         self.meter.record(result)
         self.watch_loss(step, result)
-        self.watch_for_spikes(step, result.reading)
         return result
 
     def leave_out(self, step: int) -> StepResult:
         """Pass over a step's samples. It is still logged, evaluated and saved when that is due."""
         console.say(f"Step {step:,} is left out, as training.skip_steps asks.")
-        reading = Reading(math.nan, None, {LEFT_OUT: 1.0}, self.stop_flags.ask_now())
+        reading = Reading(math.nan, None, {}, self.stop_flags.ask_now())
         result = StepResult(reading, self.plan.schedule.learning_rate_at(step), loss_scale_can_fall=False)
         self.meter.record_left_out(result)
         return result
 
     def watch_for_spikes(self, step: int, reading: Reading) -> None:
-        progress = self.meter.progress
-        if progress.loss_watch.has_diverged:
-            progress.spike_watch.start_again()
+        watch, spike = self.meter.progress.spike_watch, None
+        if self.meter.progress.loss_watch.has_diverged:
+            watch.start_again()
         elif reading.grad_norm is not None and math.isfinite(reading.loss):
-            spike = progress.spike_watch.observe(step, reading.loss)
-            if step == self.plan.steps:
-                spike = spike or progress.spike_watch.conclude()
-            if spike:
-                self.wait_for_saves()
-                console.warn(describe_spike(self.plan, spike, spike in progress.spike_watch.highest))
+            spike = watch.observe(step, reading.loss)
+        if step == self.plan.steps:
+            spike = spike or watch.conclude()
+        if spike:
+            self.wait_for_saves()
+            console.warn(describe_spike(self.plan, spike, watch))
 
     def wait_for_saves(self) -> None:
         """The checkpoint to go back to may still be on its way to the disk."""

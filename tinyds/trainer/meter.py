@@ -123,6 +123,7 @@ class Meter:
         self._read_clock()
         self.progress.step += 1
         self.progress.left_out_steps.append(self.progress.step)
+        self._last_logged_step += 1  # so that it adds nothing to the speed
         self._last_result = result
 
     def scalars(self) -> dict[str, float]:
@@ -142,6 +143,7 @@ class Meter:
             "train/learning_rate": self._last_result.learning_rate,
             "train/grad_norm": self._last_result.reading.grad_norm,
             "train/skipped_steps": progress.skipped_steps,
+            "train/left_out_steps": len(progress.left_out_steps) or None,
             "train/loss_scale": loss_scale.value if loss_scale else None,
             "train/tokens_seen": self._plan.tokens_at(progress.step),
         }

@@ -1,5 +1,6 @@
 """What a run says when its loss spikes or diverges, with the commands that show the cause and go back to before it."""
 
+import contextlib
 import shlex
 from typing import Any
 
@@ -13,7 +14,7 @@ from tinyds.runs.directory import CheckpointDirectory, newest_before
 from tinyds.runs.divergence import Divergence
 from tinyds.runs.locate import branch_point
 from tinyds.runs.run_folder import RunFolder
-from tinyds.runs.spikes import Spike
+from tinyds.runs.spikes import Spike, SpikeWatch
 from tinyds.storage.urls import location_of
 
 _LEARNING_RATE = "training.learning_rate"
@@ -21,15 +22,19 @@ _SUSPECTS = ("training.precision", *LOSS_KEYS, *training_keys(OptimizerSettings)
 _SLOWDOWN = 3
 
 
-def describe_spike(plan: Plan, spike: Spike, keeps_its_checkpoint: bool) -> str:
+def describe_spike(plan: Plan, spike: Spike, watch: SpikeWatch) -> str:
     first = spike.steps[0]
     checkpoint = _last_good_checkpoint(plan, RunFolder(plan.training.output_dir), first)
-    lasting = "" if keeps_its_checkpoint or not checkpoint else " before that is pruned"
+    start = 0
+    with contextlib.suppress(Damaged):
+        start = checkpoint.state().progress.step if checkpoint else 0
+    while_kept = " this while that is kept" if checkpoint else ""
+    steps = sorted({step for each in (*watch.spikes, spike) for step in each.steps if step > start})
     return (
         f"the loss spiked at step {first:,}, to {spike.loss:.2f} from about {spike.loss_before:.2f}. "
         f"{_way_to_look(plan, first, checkpoint)}\n"
-        f"{_going_back_to(checkpoint)} without {_named(spike.steps)}, run this{lasting}:\n"
-        f"  {_retry_command(plan, checkpoint, _leaving_out(plan, spike.steps))}"
+        f"{_going_back_to(checkpoint)} without {_named(steps)}, run{while_kept}:\n"
+        f"  {_retry_command(plan, checkpoint, _leaving_out(plan, steps), f'without-{first}')}"
     )
 
 
@@ -43,12 +48,13 @@ def way_back(plan: Plan, last_good_step: int, first_bad_step: int) -> str:
     """The cause may be the settings, the first bad step's samples, or the update before it."""
     checkpoint = _last_good_checkpoint(plan, RunFolder(plan.training.output_dir), last_good_step)
     gentler = _gentler_settings(plan, checkpoint)
-    suspects = [step for step in (first_bad_step - 1, first_bad_step) if step >= max(1, last_good_step)]
+    earlier = [step for step in range(max(1, last_good_step), first_bad_step) if not plan.leaves_out(step)]
+    suspects = [*earlier[-1:], first_bad_step]
     return (
         f"{_way_to_look(plan, first_bad_step, checkpoint)}\n"
         f"{_going_back_to(checkpoint)}, run:\n  {_retry_command(plan, checkpoint, gentler)}\n"
         f"To leave out {_named(suspects)} as well, run this instead:\n"
-        f"  {_retry_command(plan, checkpoint, gentler | _leaving_out(plan, suspects))}"
+        f"  {_retry_command(plan, checkpoint, gentler | _leaving_out(plan, suspects), f'without-{first_bad_step}')}"
     )
 
 
@@ -66,17 +72,17 @@ def _going_back_to(checkpoint: Checkpoint | None) -> str:
 
 
 def _named(steps: list[int]) -> str:
-    return f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
+    return f"step {steps[0]}" if len(steps) == 1 else f"steps {', '.join(map(str, steps[:-1]))} and {steps[-1]}"
 
 
 def _leaving_out(plan: Plan, steps: list[int]) -> dict[str, Any]:
     return {"training.skip_steps": sorted({*plan.training.skip_steps, *steps})}
 
 
-def _retry_command(plan: Plan, checkpoint: Checkpoint | None, changes: dict[str, Any]) -> str:
-    """It trains in a new folder, so that nothing is overwritten."""
+def _retry_command(plan: Plan, checkpoint: Checkpoint | None, changes: dict[str, Any], name: str = "retry") -> str:
+    """It trains in a new folder, so that nothing is overwritten. Each command that a run prints has its own `name`."""
     run = RunFolder(plan.training.output_dir)
-    settings = {"training.output_dir": location_of(unused_path(f"{run.path.absolute()}-retry"))} | changes
+    settings = {"training.output_dir": location_of(unused_path(f"{run.path.absolute()}-{name}"))} | changes
     if checkpoint:
         settings["training.resume_from_checkpoint"] = location_of(checkpoint.path)
     words = ["--config", location_of(run.config), *(f"{key}={shown(value)}" for key, value in settings.items())]

@@ -103,7 +103,7 @@ def refusal(plan: Plan, state: TrainerState) -> str | None:
     )
 
 
-def check_skipped_steps(plan: Plan, state: TrainerState) -> None:
+def check_steps_to_leave_out(plan: Plan, state: TrainerState) -> None:
     """Refuse to leave out a step whose update is in the checkpoint already."""
     progress = state.progress
     for step in plan.training.skip_steps:

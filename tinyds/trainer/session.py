@@ -46,7 +46,7 @@ def run_session(
         if state and (refusal := resume.refusal(plan, state)):
             raise UserError(refusal)
         if state:
-            resume.check_skipped_steps(plan, state)
+            resume.check_steps_to_leave_out(plan, state)
         finished_at = world.on_leader(lambda: _intact_final_step(folder))
         step = state.progress.step if state else finished_at or 0
         reason = _nothing_to_do(plan, folder, checkpoint, step, finished_at)
