@@ -90,6 +90,7 @@ def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkey
     assert list(Path("runs").glob("*/final"))
 
 
+@pytest.mark.slow
 def test_the_commands_that_clean_data_run_at_reduced_size(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs/how-to/clean-data.md"

@@ -16,7 +16,9 @@ from tinyds.runs.divergence import LossWatch
 from tinyds.runs.spikes import SpikeWatch
 
 
-@pytest.mark.parametrize(("first", "second"), [("fsdp", "single"), *slow(("z1", "ddp"), ("z2", "z3"), ("z3", "fsdp"))])
+@pytest.mark.parametrize(
+    ("first", "second"), [("single", "single"), *slow(("fsdp", "single"), ("z1", "ddp"), ("z2", "z3"), ("z3", "fsdp"))]
+)
 def test_those_steps_make_no_update_and_move_no_sample(first, second, stock_model, data, tmp_path):
     skipped = [1, 2, 5, 8]  # so a run starts, saves, pauses, resumes and ends on one
     chosen = {"model": {"model.pretrained": stock_model}, "skip_steps": skipped}
