@@ -363,7 +363,7 @@ def test_blocks_hold_every_conversation_whole_with_little_padding(block_size, sh
     batches = [[np.full(lengths[n], n, np.uint32) for n in range(start, start + 500)] for start in (0, 500)]
     tokens = np.zeros(0, np.uint32)
     for batch in batches:
-        blocks = in_blocks(batch, block_size, len(tokens), lambda length: np.full(length, marks.PADDING, np.uint32))
+        blocks = in_blocks(batch, block_size, len(tokens), lambda length: np.full(length, len(lengths), np.uint32))
         tokens = np.concatenate([tokens, *blocks])
     for number, length in enumerate(lengths):
         places = np.flatnonzero(tokens == number)
