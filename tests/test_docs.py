@@ -65,7 +65,7 @@ def test_links_lead_somewhere_and_configs_load(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["own-model.md", "branch.md", "chat.md", "fine-tune.md", "lora.md", "distill.md", "own-loss.md"]
+    "page", ["own-model.md", "branch.md", "chat.md", "fine-tune.md", "distill.md", "own-loss.md", *slow("lora.md")]
 )
 def test_a_worked_pages_commands_run_at_reduced_size(page, tmp_path, cli, monkeypatch, stock_model):
     monkeypatch.chdir(tmp_path)

@@ -29,7 +29,7 @@ def stages_in(path):
 ONE_OF_EACH_KIND = "--only 'fallback, heads of 128' --only z3_offload --only 'depth 12'"
 
 
-@pytest.mark.parametrize(("arguments", "count"), [(ONE_OF_EACH_KIND, 1 + 3), *slow(("", 1 + 6 + 8 + 3))])
+@pytest.mark.parametrize(("arguments", "count"), slow((ONE_OF_EACH_KIND, 1 + 3), ("", 1 + 6 + 8 + 3)))
 def test_the_stages_pass_on_a_machine_that_has_only_the_wheels(arguments, count, rented):
     """If an import fails here, make it lazy, or add its package to `wheels.PACKAGES`."""
     result = rented.run("make", "check-gpu", f"ARGS={arguments}")

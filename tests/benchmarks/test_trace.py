@@ -49,6 +49,7 @@ def assert_the_plan_is_close_and_not_below(figures):
     assert 1 <= figures["planned_bytes"] / figures["peak_bytes"] <= 1.1
 
 
+@pytest.mark.slow
 def test_on_two_nodes_the_counts_are_those_on_paper_and_muon_stays_in_its_node(traced):
     figures = traced(*MODELS["depth 20"], "model.num_hidden_layers=3", "--world-size=16")
     width, tokens = 1280, 512 * 2048 // 16

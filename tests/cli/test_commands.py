@@ -234,6 +234,7 @@ def test_a_sample_stays_text_in_tensorboard(text, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_profile_steps_writes_a_trace_of_those_steps(data, tmp_path):
     tinyds.train(settings(data, tmp_path, max_steps=4, profile_steps=[2, 3]))
     names = {

@@ -100,6 +100,7 @@ def test_a_released_fast_run_keeps_its_values_whatever_else_its_command_has(more
     assert (values["final_logit_softcapping"], values["rope_theta"], values["adam_epsilon"]) == (15, 1000, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_with_the_decay_that_its_preset_had(presets, data, tmp_path, cli):
     shared = {key: value for key, value in command(str(data), "").items() if key != "training.output_dir"}
     sweep = ["sweep", "--config=fast", "--jobs=1", f"--out={tmp_path}/sweep", *words(shared), "--grid"]

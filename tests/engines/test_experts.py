@@ -82,6 +82,7 @@ def test_experts_train_in_bf16_with_document_masks(engine, data, tmp_path):
     assert curve(tmp_path / "bf16") == approx(curve(tmp_path / "fp32"), abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_balancing_loss_evens_the_load(data, tmp_path):
     def busiest(weight):
         model = model_settings("olmoe") | {"model.router_aux_loss_coef": weight}

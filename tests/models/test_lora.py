@@ -83,9 +83,9 @@ def test_a_checkpoint_holds_only_what_trains_and_every_command_opens_it(tuned, d
 @pytest.mark.parametrize(
     ("engine", "changes"),
     [
-        ("single", {"torch_compile": True, "gradient_checkpointing": True}),
         ("ddp", {"faults": [PretendCuda()], "torch_compile": False}),
         *slow(
+            ("single", {"torch_compile": True, "gradient_checkpointing": True}),
             ("single", {"precision": "fp16", "loss_scale": 128}),
             ("fsdp", {"torch_compile": True}),
             ("fsdp", {"sequence_parallel_size": 2}),

@@ -102,6 +102,7 @@ def test_scaling_rope_keeps_the_models_theta(key, stated, stock_model, planned, 
     assert rope == {"rope_type": "linear", "factor": 2.0, "rope_theta": 500_000}
 
 
+@pytest.mark.slow
 def test_every_architectures_default_config_comes_out_as_it_went_in(data, tmp_path, monkeypatch):
     monkeypatch.setattr(config_module, "_check", lambda config, data: None)  # which refuses what cannot be trained
     compared = 0

@@ -70,6 +70,7 @@ def test_two_nodes_train_save_and_resume_under_both_launchers(launch, data, undi
     assert curve(run) == approx(curve(undisturbed), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_program_under_torchrun_may_train_many_times_and_catch_its_mistakes(launch, data, undisturbed, tmp_path):
     program = tmp_path / "program.py"
     program.write_text(f"""if True:

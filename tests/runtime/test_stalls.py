@@ -98,6 +98,7 @@ class FlushesSlowly:
         faults.Constant("tinyds.core.files", "_SLOWEST_DISK_BYTES_PER_SECOND", 1000).install(rank)
 
 
+@pytest.mark.slow
 def test_a_callbacks_own_evaluation_and_a_large_files_flush_are_no_stall(data, tmp_path):
     planted = [faults.WithCallback(EvaluatesSlowly()), FlushesSlowly()]
     job = start(data, tmp_path, faults=planted, **WATCHED | {"eval_steps": 8})
