@@ -69,9 +69,12 @@ def test_a_retry_leaves_out_every_spike_since_its_checkpoint_up_to_the_runs_end(
     def with_spikes(watch, step, loss):
         return observe(watch, step, 9.0 if step in (12, 17, 19) else 4.0)
 
+    chosen = {"max_steps": 20, "save_steps": 15, "skip_steps": [20, 30]}
+    with pytest.raises(tinyds.UserError, match="has 30, and the run ends at step 20"):
+        tinyds.train(settings(data, tmp_path / "run", **chosen))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SpikeWatch, "observe", with_spikes)
-        tinyds.train(settings(data, tmp_path / "run", max_steps=20, save_steps=15, skip_steps=[20, 30]))
+        tinyds.train(settings(data, tmp_path / "run", **chosen, allow=["ignored-setting"]))
     errors = capsys.readouterr().err
     retries = re.findall(r"run-without-(\d+) 'training.skip_steps=.(.*?), 20, 30.'", errors)
     assert retries == [("12", "12"), ("17", "17"), ("19", "17, 19")] and "has 30, and the run ends at step 20" in errors

@@ -1,5 +1,6 @@
 """From the layered settings to a plan. Every mistake that can be found before an engine is built is found here."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
@@ -110,8 +111,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     warnings += zero_warnings + _batch_warnings(config, batch, kept_batch, start)
 
     steps = _lengths(training, budget, batch, seq_len, start)["max_steps"]
-    if beyond := [step for step in training.skip_steps if step > steps]:
-        warnings.append(f"training.skip_steps has {beyond[0]}, and the run ends at step {steps}.")
+    _check_skip_steps(training.skip_steps, steps, saved, guard)
     config = recipe.with_rates(config, steps, batch.size * seq_len, width)
     derived: dict[str, Any] = {"engine": engine, "precision": precision, "torch_compile": compiled}
     derived |= batch.as_settings() | _layout_settings(layout, training, machine)
@@ -222,6 +222,14 @@ def _lengths(
         steps = position.step + max(0, count_steps(training, budget - spent, batch.size * seq_len))
     length = {key.removeprefix("training."): None for key in LENGTH_KEYS} | {"max_steps": steps}
     return length | {name: whole_steps(getattr(training, name), steps) for name in _LENGTHS_IN_STEPS} | cooldown
+
+
+def _check_skip_steps(skip_steps: Sequence[int], steps: int, saved: TrainerState | None, guard: Guard) -> None:
+    """A step past the end is a slip, which would train on the one that was meant. A parent's may lie there."""
+    inherited = saved.settings["training.skip_steps"] if saved else []
+    if beyond := [step for step in skip_steps if step > steps and step not in inherited]:
+        problem = f"training.skip_steps has {beyond[0]}, and the run ends at step {steps}"
+        guard.refuse("ignored-setting", problem, "Correct that, or remove it")
 
 
 def _batch_warnings(config: Config, batch: Batch, kept: int | None, start: Start) -> list[str]:
