@@ -19,7 +19,6 @@ CHUNK_TOKENS = 1 << 20
 
 class TextSearch:
     def __init__(self, tokenizer: Tokenizer, text: str) -> None:
-        self._spellings = pa.array(_spellings(tokenizer), pa.large_binary())
         if not is_unicode(text):
             raise UserError("the text to find has bytes that are not UTF-8. Copy it from what --step shows.")
         # The text goes through the tokenizer too, which may lower its case or normalize it as it did the data.
@@ -33,6 +32,7 @@ class TextSearch:
                 f"this tokenizer turns part of that text into {unknown}, as it does other texts, so it cannot be "
                 f"found. Search for another part of it, or for {unknown}."
             )
+        self._spellings = pa.array(_spellings(tokenizer), pa.large_binary())
         self._needles = {self._needle(text, each) for each in (ids, as_plain_text)} - {b""}
         if not self._needles:
             raise UserError("there is nothing to find: the text is empty, or the tokenizer makes nothing of it.")

@@ -116,10 +116,10 @@ def find_text(traced: TracedRun, text: str, observer: Observer) -> dict[str, Any
     """The steps so far that had the text in their batch. Those that made no update are listed apart."""
     from tinyds.inspection.search import TextSearch
 
-    eras = [own_era(traced.record)]
     try:
         eras = all_eras(traced.record)
     except UserError as error:
+        eras = [own_era(traced.record)]  # which raises again if the fault is in its own data
         observer.warn(f"only this branch's own steps are searched: {error}")
     # A source that several eras cut alike is searched once.
     uses: dict[tuple[str, int], list[tuple[DataEra, int]]] = {}
@@ -133,9 +133,12 @@ def find_text(traced: TracedRun, text: str, observer: Observer) -> dict[str, Any
         era, number = its_uses[0]
         source = era.sources[number]
         search = TextSearch(decoder_of(source.stream.folder), text)
+        samples = source.stream.samples(era.seq_len)
         for window in search.windows_in(source.stream, era.seq_len, observer):
             is_in_the_data = True
-            for each, its_number in its_uses if window < source.stream.samples(era.seq_len) else ():
+            if window >= samples:  # the tail, which no step gets
+                continue
+            for each, its_number in its_uses:
                 steps.update(each.steps_with(its_number, window, traced.step))
     left_out = steps.intersection(traced.record.left_out_steps)
     return {

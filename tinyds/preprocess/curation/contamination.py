@@ -133,7 +133,8 @@ def _passages_of(item: TaskItem, number: int) -> Iterator[ItemText]:
     question = _LABELS.sub("", context)  # which a prompt has, and the item's source may not
     has_choices = bool(question.strip()) and len(set(item.answers)) > 1
     for each in dict.fromkeys([question, context]):
-        yield ItemText(f"{each} {answer}", number, True, may_be_short=each == question, has_a_choice=has_choices)
+        text = f"{each} {answer}"
+        yield ItemText(text, number, is_whole=True, may_be_short=each == question, has_a_choice=has_choices)
     words = len(question.split())
     if words < PHRASE_WORDS + _TELLING_PHRASES:  # a longer one has enough phrases among those above
         yield ItemText(question, number, is_whole=True)

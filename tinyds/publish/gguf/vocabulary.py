@@ -1,16 +1,15 @@
 """Writes a tokenizer into a GGUF file: its tokens, the ids that start and end text, and its chat template."""
 
 import json
-import re
 
 from gguf import GGUFWriter, TokenType
 from jinja2 import TemplateError
 
 from tinyds.publish.gguf.pipeline import SPACE_MARK, scheme_of
+from tinyds.tokenization.byte_level import byte_of_fallback
 from tinyds.tokenization.tokenizer import Tokenizer, prompt_ids
 
 MAX_STOP_IDS = 3  # the file has a field each for the end of the text, of a turn and of a message
-_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 # llama.cpp needs at least one merge, and bpe:257 has none. Byte-level text never holds these characters.
 _IDLE_MERGE = f"{SPACE_MARK} {SPACE_MARK}"
 
@@ -45,7 +44,7 @@ def _tokens(tokenizer: Tokenizer, vocab_size: int, is_sentencepiece: bool) -> tu
         name = names[index]
         if index in added:
             return name, TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
-        if is_sentencepiece and _BYTE_PIECE.fullmatch(name):
+        if is_sentencepiece and byte_of_fallback(name):
             return name, TokenType.BYTE
         return name.replace(" ", SPACE_MARK) if is_sentencepiece else name, TokenType.NORMAL
 
